@@ -1,0 +1,55 @@
+"""What passes between predicting, publishing and learning."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from usp_ros.adapt.look import Look
+
+
+class Segmented(NamedTuple):
+    """A method's answer for a batch."""
+
+    logits: Tensor
+    hint: Tensor  # the entropy that the prompt was made from
+    prompt: Tensor | None = None  # what was added to the normalised image
+
+
+@dataclass(frozen=True)
+class Sample:
+    """All that one learning step reads of a frame. Nothing else changes these tensors."""
+
+    camera: str
+    image: Tensor  # (1, 3, height, width) in 0..1
+    logits: Tensor
+    hint: Tensor
+    valid: Tensor  # (1, 1, height, width): 0 under the camera's ignore mask, else 1
+    ready: torch.cuda.Event | None = None  # passed once the predicting stream is done with the weights
+
+
+@dataclass(frozen=True)
+class Prediction:
+    camera: str
+    mask: np.ndarray  # class ids at the camera's size
+    mean_entropy: float
+    revision: int
+    look: Look
+    network_seconds: float
+    frame: Tensor
+    device_mask: Tensor
+    entropy: Tensor
+    prompt: Tensor
+    sample: Sample
+    finite: bool = True  # false if the adapted model's output was not, so that the source's stands in
+    shadow: "Prediction | None" = None  # in shadow mode, the adapted model's
+
+    @property
+    def logits(self) -> Tensor:
+        return self.sample.logits
+
+    @property
+    def disagreement(self) -> float:
+        return float((self.mask[::4, ::4] != self.shadow.mask[::4, ::4]).mean()) if self.shadow else 0.0

@@ -1,0 +1,112 @@
+"""An adapter's whole state as one safetensors file. docs/state.md describes the format."""
+
+import hashlib
+import json
+from collections import Counter
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+
+from usp_ros.adapt.adapter import Adapter
+from usp_ros.adapt.camera import History
+from usp_ros.adapt.guard import Record
+from usp_ros.adapt.method import copy_into
+from usp_ros.errors import DataError, StateError
+from usp_ros.files import staged
+from usp_ros.model.checkpoint import Checkpoint
+from usp_ros.model.device import synchronise
+from usp_ros.model.segformer import Weights
+
+FORMAT, VERSION = "usp_ros.state", 1
+
+
+@dataclass(frozen=True)
+class State:
+    tensors: Weights
+    values: dict[str, Any]
+
+
+def capture(adapter: Adapter) -> State:
+    """The adapter's own tensors, not copies: write them before it learns again."""
+    synchronise(adapter.network.device)
+    hints = {f"hint.{name}": camera.hint for name, camera in adapter.cameras.items()}
+    values = {
+        "settings": asdict(adapter.settings),
+        "steps": adapter.method.steps,
+        "revision": adapter.revision,
+        "loss": adapter.loss,
+        "counts": dict(adapter.counts),
+        "guard": asdict(adapter.guard.record),
+        "cameras": {name: camera.values() for name, camera in adapter.cameras.items()},
+    }
+    return State(adapter.method.tensors() | adapter.guard.tensors() | hints, values)
+
+
+def write(state: State, checkpoint: Checkpoint, path: Path) -> None:
+    tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in state.tensors.items()}
+    values = json.dumps(state.values)
+    metadata = {"format": FORMAT, "version": str(VERSION), "source": checkpoint.digest, "values": values}
+    try:
+        with staged(path, replace=True) as draft:
+            save_file(tensors, draft, metadata | {"checksum": _checksum(tensors, values)})
+    except (OSError, SafetensorError, DataError) as error:
+        raise StateError(f"cannot save {path}, which is as it was: {error}") from error
+
+
+def read(path: Path, checkpoint: Checkpoint, *, header_only: bool = False) -> State:
+    if not path.is_file():
+        raise StateError(f"there is no saved state at {path}")
+    try:
+        with safe_open(path, "pt") as file:
+            metadata = file.metadata() or {}
+            if metadata.get("format") != FORMAT:
+                raise StateError(f"{path} is not a saved usp_ros state")
+            if int(metadata["version"]) > VERSION:
+                raise StateError(f"{path} has the newer format {metadata['version']}; this release reads {VERSION}")
+            if metadata["source"] != checkpoint.digest:
+                raise StateError(f"{path} was saved for another model than {checkpoint.name}")
+            names = [] if header_only else file.keys()
+            tensors = {name: file.get_tensor(name) for name in names}
+            if not header_only and metadata["checksum"] != _checksum(tensors, metadata["values"]):
+                raise StateError(f"{path} is damaged: its checksum does not match")
+            if not all(tensor.isfinite().all() for tensor in tensors.values()):
+                raise StateError(f"{path} is damaged: it holds values that are not finite")
+            return State(tensors, json.loads(metadata["values"]))
+    except (OSError, SafetensorError, KeyError, ValueError, TypeError) as error:
+        raise StateError(f"{path} is damaged: {error}") from error
+
+
+def check_fit(values: dict[str, Any], adapter: Adapter) -> None:
+    """Refuse a state whose tensors mean something else under the adapter's settings."""
+    saved = values["settings"] | {"cameras": sorted(values["cameras"])}
+    ours = asdict(adapter.settings) | {"cameras": sorted(adapter.cameras)}
+    for name in ("method", "preset", "prompt", "prompt_zero_start", "one_pass", "guard", "cameras"):
+        if saved[name] != ours[name]:
+            raise StateError(f"the state was saved with {name} {saved[name]}, and this run has {ours[name]}")
+
+
+def restore(adapter: Adapter, state: State) -> None:
+    """Go on from `state`, or raise and change nothing."""
+    values, targets = state.values, capture(adapter).tensors
+    check_fit(values, adapter)
+    if {name: t.shape for name, t in targets.items()} != {name: t.shape for name, t in state.tensors.items()}:
+        raise StateError("the state's tensors do not fit this method")
+    copy_into(targets, state.tensors)
+    adapter.method.refresh()
+    adapter.method.steps, adapter.loss, adapter.counts = values["steps"], values["loss"], Counter(values["counts"])
+    adapter.guard.record = Record(**values["guard"])
+    for name, camera in adapter.cameras.items():
+        camera.history = History(**values["cameras"][name])
+    adapter.revision = max(adapter.revision, values["revision"])
+    adapter.changed("loads", "loaded a saved state")
+
+
+def _checksum(tensors: Weights, values: str) -> str:
+    digest = hashlib.sha256(values.encode())
+    for name in sorted(tensors):
+        digest.update(name.encode())
+        digest.update(tensors[name].reshape(-1).numpy().data)
+    return digest.hexdigest()

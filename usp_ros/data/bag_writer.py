@@ -1,0 +1,122 @@
+"""Writing bags that `ros2 bag play` reads from Humble on."""
+
+import json
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import apsw
+import numpy as np
+from rosbags.interfaces import Connection
+from rosbags.rosbag2 import StoragePlugin, Writer
+from rosbags.typesys import Stores, get_typestore
+
+from usp_ros.data.drive import Dataset
+from usp_ros.data.images import encode_file
+from usp_ros.errors import DataError
+from usp_ros.files import staged
+
+IMAGE_TOPIC = "/camera/image_raw"
+LABEL_TOPIC = "/drive/label"
+CONDITION_TOPIC = "/drive/condition"
+INFO_TOPIC = "/drive/info"
+TYPES = get_typestore(Stores.ROS2_HUMBLE)
+_ENCODINGS = {("uint8", 2): "mono8", ("uint8", 3): "rgb8", ("float32", 2): "32FC1"}
+
+
+def stamp_of(message: Any) -> int:
+    return message.header.stamp.sec * 10**9 + message.header.stamp.nanosec
+
+
+def camera_info_topic(image_topic: str) -> str:
+    return f"{image_topic.removesuffix('/compressed').rpartition('/')[0]}/camera_info"
+
+
+def image_fields(pixels: np.ndarray) -> dict[str, Any]:
+    """The fields of a sensor_msgs/Image other than its header and data."""
+    height, width = pixels.shape[:2]
+    encoding = _ENCODINGS[pixels.dtype.name, pixels.ndim]
+    return {"height": height, "width": width, "encoding": encoding, "is_bigendian": 0, "step": pixels[0].nbytes}
+
+
+def new(kind: str, **fields: Any) -> Any:
+    return TYPES.types[kind.replace("/", "/msg/")](**fields)
+
+
+def header(stamp: int, frame_id: str = "camera") -> Any:
+    time = new("builtin_interfaces/Time", sec=stamp // 10**9, nanosec=stamp % 10**9)
+    return new("std_msgs/Header", stamp=time, frame_id=frame_id)
+
+
+def image_message(head: Any, pixels: np.ndarray, codec: str | None = None) -> Any:
+    if codec is None:
+        data = np.ascontiguousarray(pixels).view(np.uint8).ravel()
+        return new("sensor_msgs/Image", header=head, data=data, **image_fields(pixels))
+    stored = "bgr8" if pixels.ndim == 3 else "mono8"
+    data = encode_file(pixels, f".{codec}")
+    return new("sensor_msgs/CompressedImage", header=head, format=f"{stored}; {codec} compressed {stored}", data=data)
+
+
+class BagWriter:
+    def __init__(self, writer: Writer) -> None:
+        self._writer = writer
+        self._connections: dict[tuple[str, str], Connection] = {}
+
+    def write(self, topic: str, time: int, message: Any) -> None:
+        self.write_raw(topic, message.__msgtype__, time, TYPES.serialize_cdr(message, message.__msgtype__))
+
+    def write_raw(self, topic: str, kind: str, time: int, raw: Any, types: Any = TYPES, qos: Any = ()) -> None:
+        if (topic, kind) not in self._connections:
+            # A type that a Humble bag left undefined is passed on just so.
+            known: dict[str, Any] = {"typestore": types}
+            definition = known if kind in types.fielddefs else {"msgdef": "", "rihs01": "RIHS01_" + "0" * 64}
+            self._connections[topic, kind] = self._writer.add_connection(
+                topic, kind, offered_qos_profiles=qos, **definition
+            )
+        self._writer.write(self._connections[topic, kind], time, raw)
+
+
+@contextmanager
+def open_writer(path: Path, storage: str) -> Iterator[BagWriter]:
+    # Version 8, because Humble cannot parse the QoS list of version 9.
+    try:
+        with Writer(path, version=8, storage_plugin=StoragePlugin[storage.upper()]) as writer:
+            yield BagWriter(writer)
+    except apsw.Error as error:
+        raise DataError(f"cannot write the bag {path.name}: {error}") from error
+
+
+def write_dataset(
+    dataset: Dataset,
+    path: Path,
+    fps: float | None = None,
+    codec: str | None = None,
+    storage: str = "sqlite3",
+    advance: Callable[[], object] = lambda: None,
+) -> None:
+    """Without `fps`, frames keep the source's stamps, or get made-up ones at 10 a second."""
+    topic = f"{IMAGE_TOPIC}/compressed" if codec else IMAGE_TOPIC
+    info = {"kind": dataset.kind, "split": dataset.split, "real_stamps": dataset.real_stamps}
+    with staged(path) as draft, open_writer(draft, storage) as bag:
+        frames = ((drive, number, frame) for drive in dataset.drives for number, frame in enumerate(drive.frames()))
+        for index, (drive, number, frame) in enumerate(frames):
+            stamp = frame.stamp if frame.stamp is not None and not fps else round((1 + index / (fps or 10)) * 1e9)
+            if index == 0:
+                bag.write(INFO_TOPIC, stamp, new("std_msgs/String", data=json.dumps(info)))
+            if number == 0:
+                bag.write(CONDITION_TOPIC, stamp, new("std_msgs/String", data=drive.condition))
+            head = header(stamp)
+            bag.write(camera_info_topic(topic), stamp, _uncalibrated(head, *frame.image.shape[:2]))
+            if frame.label is not None:
+                bag.write(LABEL_TOPIC, stamp, image_message(head, frame.label, "png" if codec else None))
+            bag.write(topic, stamp, image_message(head, frame.image, codec))
+            advance()
+
+
+def _uncalibrated(head: Any, height: int, width: int) -> Any:
+    """A zero K is how ROS says that the calibration is unknown."""
+    whole = new("sensor_msgs/RegionOfInterest", x_offset=0, y_offset=0, height=0, width=0, do_rectify=False)
+    matrices = {"d": np.zeros(0), "k": np.zeros(9), "r": np.zeros(9), "p": np.zeros(12)}
+    size = {"height": height, "width": width, "binning_x": 0, "binning_y": 0}
+    return new("sensor_msgs/CameraInfo", header=head, distortion_model="", roi=whole, **size, **matrices)

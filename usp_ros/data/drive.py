@@ -1,0 +1,58 @@
+"""What every source of frames is read into."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from usp_ros.errors import DataError
+
+IGNORE = 255
+# Cityscapes' label ids of the 19 classes that are trained and scored, in train id order.
+_LABEL_IDS = [7, 8, 11, 12, 13, 17, 19, 20, 21, 22, 23, 24, 25, 26, 27, 28, 31, 32, 33]
+TRAIN_IDS = np.full(256, IGNORE, np.uint8)
+TRAIN_IDS[_LABEL_IDS] = range(len(_LABEL_IDS))
+
+
+@dataclass(frozen=True)
+class Frame:
+    name: str
+    image: np.ndarray  # RGB
+    label: np.ndarray | None = None  # train ids
+    stamp: int | None = None  # nanoseconds, where the source has a clock
+
+    def __post_init__(self) -> None:
+        if self.label is not None and self.label.shape != self.image.shape[:2]:
+            (height, width), (label_height, label_width) = self.image.shape[:2], self.label.shape
+            raise DataError(f"{self.name} is {width}x{height}, but its label is {label_width}x{label_height}")
+
+
+@dataclass(frozen=True)
+class Drive:
+    """The frames of one condition, read one at a time."""
+
+    condition: str
+    count: int
+    frames: Callable[[], Iterator[Frame]]
+    labelled: bool
+    verify: Callable[[], None] = lambda: None  # finds what it can before a long run
+
+
+@dataclass(frozen=True)
+class Dataset:
+    kind: str
+    split: str
+    drives: Sequence[Drive]
+    real_stamps: bool = False
+
+    @property
+    def count(self) -> int:
+        return sum(drive.count for drive in self.drives)
+
+    def select(self, conditions: Sequence[str]) -> "Dataset":
+        """The named conditions in the order given, or all of them for no names."""
+        known = list(dict.fromkeys(drive.condition for drive in self.drives))
+        if unknown := [name for name in conditions if name not in known]:
+            raise DataError(f"there is no condition '{unknown[0]}' in this data, which has: {', '.join(known)}")
+        chosen = [drive for name in conditions for drive in self.drives if drive.condition == name]
+        return replace(self, drives=chosen or self.drives)

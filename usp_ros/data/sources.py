@@ -1,0 +1,33 @@
+"""Opening whatever a user names as data."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from usp_ros.data.drive import Dataset
+from usp_ros.data.layouts import open_folder
+from usp_ros.data.video import open_video
+from usp_ros.errors import DataError
+
+
+def is_bag(path: Path) -> bool:
+    return path.suffix in (".bag", ".mcap", ".db3") or path.name == "metadata.yaml" or (path / "metadata.yaml").exists()
+
+
+@contextmanager
+def open_dataset(
+    path: Path,
+    split: str | None = None,
+    topic: str | None = None,
+    label_topic: str | None = None,
+    label_ids: bool = False,
+) -> Iterator[Dataset]:
+    if not path.exists():
+        raise DataError(f"{path} does not exist")
+    if is_bag(path):
+        from usp_ros.data.bag_reader import Bag  # needs cv_bridge, which folders and videos do without
+
+        with Bag(path, label_topic, label_ids) as bag:
+            yield bag.dataset(topic)
+    else:
+        yield open_folder(path, split, label_ids) if path.is_dir() else open_video(path)

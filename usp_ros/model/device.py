@@ -1,0 +1,83 @@
+"""Where and in which precision the network runs, and how pixels get there and back."""
+
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import cv2
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from usp_ros.errors import ModelError
+
+PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+MIN_SIDE = 32
+_AUTO_PIXELS = 960 * 540
+
+
+def choose_device(name: str) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    device = torch.device(name)
+    if device.type == "cpu":
+        return device
+    if (device.index or 0) >= torch.cuda.device_count():
+        raise ModelError(f"device is '{name}', but torch {torch.__version__} sees {torch.cuda.device_count()} GPUs")
+    return torch.device("cuda", device.index or 0)
+
+
+def choose_precision(name: str, device: torch.device) -> str:
+    if name != "auto":
+        return name
+    if device.type == "cuda":
+        return "bf16" if torch.cuda.get_device_capability(device) >= (8, 0) else "fp16"
+    return "bf16" if torch.cpu._is_avx512_bf16_supported() else "fp32"
+
+
+def input_size(setting: str, width: int, height: int) -> tuple[int, int]:
+    """The network's (width, height) for a camera's."""
+    if setting != "auto":
+        across, down = setting.split("x")
+        return int(across), int(down)
+    scale = min(1.0, (_AUTO_PIXELS / (width * height)) ** 0.5)
+    return max(MIN_SIDE, round(width * scale)), max(MIN_SIDE, round(height * scale))
+
+
+def upload(pixels: np.ndarray, device: torch.device) -> Tensor:
+    tensor = torch.from_numpy(np.require(pixels, requirements="CW"))
+    # torch keeps a pool of pinned buffers, and reuses one only after its copy has finished.
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+
+
+def network_input(frame: Tensor, size: tuple[int, int]) -> Tensor:
+    """An RGB (height, width, 3) frame of bytes as (1, 3, height, width) in 0..1."""
+    shrinks = size[0] <= frame.shape[1] and size[1] <= frame.shape[0]
+    if frame.is_cuda:
+        image = frame.permute(2, 0, 1)[None].float() / 255
+        return F.interpolate(image, size[::-1], mode="area" if shrinks else "bilinear").contiguous()
+    resized = cv2.resize(frame.numpy(), size, interpolation=cv2.INTER_AREA if shrinks else cv2.INTER_LINEAR)
+    return torch.from_numpy(np.stack(cv2.split(resized)))[None].float().div_(255)
+
+
+def download(tensors: Mapping[str, Tensor]) -> dict[str, np.ndarray]:
+    """Bring tensors to the host with one synchronisation. From CUDA they arrive in pinned buffers."""
+    copies = {name: tensor.to("cpu", non_blocking=True) for name, tensor in tensors.items()}
+    for device in {tensor.device for tensor in tensors.values()}:
+        synchronise(device)
+    return {name: copy.numpy() for name, copy in copies.items()}
+
+
+def synchronise(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.current_stream(device).synchronize()
+
+
+def own_stream(device: torch.device, *, urgent: bool) -> AbstractContextManager[Any]:
+    """A CUDA stream for the calling thread. The GPU starts an urgent stream's kernels first."""
+    if device.type != "cuda":
+        return nullcontext()
+    torch.cuda.set_device(device)
+    torch.cuda.synchronize(device)
+    return torch.cuda.stream(torch.cuda.Stream(device, priority=-1 if urgent else 0))

@@ -1,0 +1,51 @@
+"""The operations that SegFormer spends its time in, on channels-last (batch, height, width, channel) tensors."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+# Queries per pass of the tiled attention, so that their scores stay in the CPU's cache.
+_QUERY_TILE = 2048
+
+
+def convolve(x: Tensor, weight: Tensor, bias: Tensor, stride: int, padding: int, groups: int = 1) -> Tensor:
+    return F.conv2d(x.permute(0, 3, 1, 2), weight, bias, stride, padding, 1, groups).permute(0, 2, 3, 1)
+
+
+class Kernels:
+    """Public, differentiable torch operations: right on every device."""
+
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        return F.linear(x, weight, bias)
+
+    def linear_add(self, x: Tensor, weight: Tensor, bias: Tensor, residual: Tensor) -> Tensor:
+        return residual + F.linear(x, weight, bias)
+
+    def depthwise_gelu(self, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        return F.gelu(convolve(x, weight, bias, 1, 1, len(weight)))
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        """Attention on (batch, token, head, channel), with the query already scaled."""
+        query, key, value = (t.transpose(1, 2) for t in (query, key, value))
+        if query.is_cpu and query.dtype == torch.bfloat16 and not torch.cpu._is_amx_tile_supported():
+            # Without AMX, torch's fused attention misses the bf16 instructions that matmul uses.
+            tiles = [(tile @ key.mT).softmax(-1) @ value for tile in query.split(_QUERY_TILE, dim=2)]
+            return torch.cat([tile.transpose(1, 2) for tile in tiles], dim=1)
+        return F.scaled_dot_product_attention(query, key, value, scale=1.0).transpose(1, 2)
+
+
+class OneDnnKernels(Kernels):
+    """CPU inference with the bias, residual and activation fused in. These have no gradient."""
+
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+
+    def linear_add(self, x: Tensor, weight: Tensor, bias: Tensor, residual: Tensor) -> Tensor:
+        return torch.ops.mkldnn._linear_pointwise.binary(x, residual, weight, bias, "add")
+
+    def depthwise_gelu(self, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        one = [1, 1]
+        fused = torch.ops.mkldnn._convolution_pointwise
+        return fused(x.permute(0, 3, 1, 2), weight, bias, one, one, one, len(weight), "gelu", [], "none").permute(
+            0, 2, 3, 1
+        )

@@ -1,0 +1,60 @@
+"""The pictures of a prediction, at the camera's size, drawn on the device that made it."""
+
+from collections.abc import Iterable, Sequence
+
+import cv2
+import numpy as np
+import torch
+from torch import Tensor
+
+from usp_ros.adapt.prediction import Prediction
+from usp_ros.model.device import download
+from usp_ros.model.masks import resize
+from usp_ros.palette import palette
+
+PICTURES = ("confidence", "entropy", "overlay", "entropy_color", "prompt", "adapted_overlay")
+
+
+class Painter:
+    def __init__(self, labels: Sequence[str], device: torch.device) -> None:
+        heat = cv2.applyColorMap(np.arange(256, dtype=np.uint8), cv2.COLORMAP_INFERNO)[:, 0, ::-1]
+        self._heat = torch.from_numpy(heat.copy()).to(device)
+        self._half_colours = torch.from_numpy(palette(labels) // 2).to(device)
+
+    def paint(self, prediction: Prediction, names: Iterable[str]) -> dict[str, np.ndarray]:
+        """Those of `names` that the prediction has: `adapted_overlay` exists only in shadow mode."""
+        pictures = {name: getattr(self, f"_{name}")(prediction) for name in names}
+        return download({name: picture.contiguous() for name, picture in pictures.items() if picture is not None})
+
+    def _confidence(self, prediction: Prediction) -> Tensor:
+        sure = _full(prediction.logits.softmax(1).amax(1, keepdim=True), prediction)[..., 0]
+        return _bytes(sure) * (prediction.device_mask != 255)
+
+    def _entropy(self, prediction: Prediction) -> Tensor:
+        return _full(prediction.entropy, prediction)[..., 0].clamp(0, 1)
+
+    def _entropy_color(self, prediction: Prediction) -> Tensor:
+        return _look_up(self._heat, _bytes(self._entropy(prediction)))
+
+    def _overlay(self, prediction: Prediction) -> Tensor:
+        return _look_up(self._half_colours, prediction.device_mask).add_(prediction.frame >> 1)
+
+    def _adapted_overlay(self, prediction: Prediction) -> Tensor | None:
+        return self._overlay(prediction.shadow) if prediction.shadow else None
+
+    def _prompt(self, prediction: Prediction) -> Tensor:
+        """Mid-grey is no change. The scale is fixed, so that a weak prompt looks weak."""
+        change = (prediction.shadow or prediction).prompt
+        return _bytes(_full(0.5 + 0.5 * (2 * change).tanh(), prediction))
+
+
+def _full(maps: Tensor, prediction: Prediction) -> Tensor:
+    return resize(maps, prediction.mask.shape)[0].permute(1, 2, 0)
+
+
+def _bytes(values: Tensor) -> Tensor:
+    return (255 * values).round_().to(torch.uint8)
+
+
+def _look_up(table: Tensor, indices: Tensor) -> Tensor:
+    return table.index_select(0, indices.flatten().int()).view(*indices.shape, 3)
