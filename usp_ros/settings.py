@@ -71,7 +71,7 @@ class Settings:
     one_pass: bool = setting(
         True, "One pass gives mask, entropy and pseudo-label. Otherwise the teacher has its own pass and views."
     )
-    teacher_momentum: float = setting(0.0, "The share of itself that the teacher keeps (alpha).", limits=(0, 1))
+    teacher_momentum: float = setting(0.5, "The share of itself that the teacher keeps (alpha).", limits=(0, 1))
     source_pull: float = setting(0.02, "How far each step moves the student back to the source.", limits=(0, 1))
     statistics_weight: float = setting(1.0, "Weight of the loss on the head's statistics.", limits=(0, 100))
     class_matching: bool = setting(True, "Discount what the scene's class mix explains of those statistics.")
@@ -100,7 +100,7 @@ class Settings:
     weather_reset: bool = setting(True, "Start again from the source when the picture's look changes.")
     guard: bool = setting(True, "Skip unfit frames, and roll back on collapse or drift.")
     max_drift: float = setting(
-        0.03, "Distance from the source weights, over their size, that rolls back.", limits=(0, 10)
+        0.015, "Distance from the source weights, over their size, that rolls back.", limits=(0, 10)
     )
     probation: int = setting(
         30, "Steps that must pass well after a state before it counts as good.", limits=(1, 100_000)

@@ -6,9 +6,8 @@ A frame goes through `predict`, `observe`, `learn` and `commit`. `learn` may run
 
 import logging
 from collections import Counter, deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 import torch
@@ -57,6 +56,7 @@ class Adapter:
         self.guard = Guard(self.method)
         self.cameras = {name: Camera(network.device, (ignore or {}).get(name)) for name in cameras}
         self.revision = 0
+        self._restored = 0  # the revision of the last reset, rollback or load
         self.loss = 0.0
         self.counts: Counter[str] = Counter()
         self.events: deque[str] = deque(maxlen=64)  # for the caller to take
@@ -69,19 +69,26 @@ class Adapter:
     def settings(self) -> Settings:
         return self.method.settings
 
-    def change(self, **live: Any) -> None:
-        self.method.settings = replace(self.settings, **live)
+    @settings.setter
+    def settings(self, settings: Settings) -> None:
+        """Only the settings that are declared live may differ."""
+        self.method.settings = settings
 
     def predict(self, frames: Mapping[str, np.ndarray], *, source_only: bool = False) -> list[Prediction]:
         """Segment one RGB frame for each named camera. Changes nothing."""
         return self._predictor(frames, self.revision, source_only)
 
-    def observe(self, prediction: Prediction, *, busy: bool = False) -> Verdict:
-        """Note a published frame, and decide whether to learn from it. `busy` says that `learn` is running."""
+    def observe(
+        self, prediction: Prediction, *, busy: bool = False, stop_learning: Callable[[], bool] = lambda: True
+    ) -> Verdict:
+        """Note a published frame, and decide whether to learn from it.
+
+        `busy` says that no sample can be taken now. `stop_learning` makes the other thread idle, if it can.
+        """
         name, look, settings = prediction.camera, prediction.look, self.settings
         camera, history = self.cameras[name], self.cameras[name].history
         if not prediction.finite:
-            if not busy and prediction.revision == self.revision:
+            if prediction.revision >= self._restored and stop_learning():
                 self._roll_back("the adapted model's output is not finite")
             return Verdict("the adapted model's output is not finite; this is the source's mask")
         distrust = ""
@@ -102,7 +109,7 @@ class Adapter:
         history.waited += 1
         if settings.weather_reset and history.weather and not camera.familiar(look):
             history.unfamiliar += 1
-            if history.unfamiliar < _WEATHER_CHANGE_FRAMES or busy:
+            if history.unfamiliar < _WEATHER_CHANGE_FRAMES or not stop_learning():
                 return Verdict(distrust)
             self._change_weather(name)
         history.unfamiliar = 0
@@ -111,7 +118,6 @@ class Adapter:
         if busy:
             return Verdict(distrust, shed=True)
         camera.learns_from(look)
-        self.method.set_rates(self.guard.record.rate_scale)
         ready = torch.cuda.current_stream().record_event() if self.network.device.type == "cuda" else None
         return Verdict(distrust, replace(adapted.sample, ready=ready))
 
@@ -120,22 +126,30 @@ class Adapter:
         if sample.ready:
             torch.cuda.current_stream().wait_event(sample.ready)
 
-        def step(*tensors: Tensor) -> tuple[Tensor, ...]:
-            loss = self.method.learn(Sample(sample.camera, *tensors[:4]), pause)
+        def step(image: Tensor, logits: Tensor, hint: Tensor, valid: Tensor) -> tuple[Tensor, ...]:
+            loss = self.method.learn(Sample(sample.camera, image, logits, hint, valid), pause)
             for served in self.method.served:
                 served.stage()
             return loss, self.guard.drift()
 
-        collapsed = self.guard.collapsed(sample, pause)
+        self.method.set_rates(*self.guard.rates())
+        collapsed, before = self.guard.collapsed(sample, pause), self.guard.probe(sample, pause)
         numbers = self.graphs.run(sample.camera, step, sample.image, sample.logits, sample.hint, sample.valid)
         loss, drift = torch.stack(numbers).tolist()
-        return Outcome(loss, drift, collapsed)
+        # No pause from here on: the step has been taken, and must reach `commit`.
+        after = self.guard.probe(sample, None)
+        stride = 0.0 if before is None or after is None else float((after - before).abs().sum(1).mean() / 2)
+        return Outcome(loss, drift, collapsed, stride)
 
     def commit(self, outcome: Outcome) -> None:
         """Between frames: publish the step's weights, or roll back."""
         self.method.steps += 1
         if objection := self.guard.objection(outcome):
-            self._roll_back(objection)
+            self._roll_back(objection, outcome)
+            return
+        if self.guard.shorten_stride(outcome):
+            rate = self.guard.record.rate_limit
+            self.changed("rate reductions", f"the first step went too far; the learning rate is now {rate:.2g}")
             return
         for served in self.method.served:
             served.publish()
@@ -165,11 +179,11 @@ class Adapter:
         self.changed("requested rollbacks", "returned to the last good state")
 
     def changed(self, kind: str, text: str, level: int = logging.INFO) -> None:
-        self.revision += 1
+        self.revision = self._restored = self.revision + 1
         self._event(kind, f"{text} (revision {self.revision})", level)
 
-    def _roll_back(self, reason: str) -> None:
-        self.changed("rollbacks", f"rolled back to {self.guard.failed()}: {reason}", logging.WARNING)
+    def _roll_back(self, reason: str, outcome: Outcome | None = None) -> None:
+        self.changed("rollbacks", f"rolled back to {self.guard.failed(outcome)}: {reason}", logging.WARNING)
         self._doubted = dict.fromkeys(self.cameras, self.revision)
 
     def _change_weather(self, name: str) -> None:
@@ -179,6 +193,7 @@ class Adapter:
         self.changed("weather changes", f"{name}: the weather changed; starting again from the source")
 
     def _event(self, kind: str, text: str, level: int = logging.WARNING) -> None:
-        _log.log(level, "%s", text, extra={"kind": kind})
+        # Only unfit frames can come and go at the camera's rate, so only they are logged at a limited one.
+        _log.log(level, "%s", text, extra={"kind": text if kind == "unfit runs" else None})
         self.counts[kind] += 1
         self.events.append(text)

@@ -113,7 +113,7 @@ class Method:
         for name, weight in self.student.items():
             moments = {kind: torch.zeros_like(weight) for kind in ("exp_avg", "exp_avg_sq")}
             self._moments[name] = self._optimiser.state[weight] = moments | {"step": weight.new_zeros(())}
-        self.set_rates(1.0)
+        self.set_rates(self.settings.learning_rate, self.settings.prompt_learning_rate)
 
     def follow(self, names: Iterable[str]) -> None:
         """Give the teacher its own average of these tensors."""
@@ -123,9 +123,9 @@ class Method:
         self.served.append(Served(self.network, weights))
         return self.served[-1]
 
-    def set_rates(self, scale: float) -> None:
-        self._rates[0].fill_(scale * self.settings.learning_rate)
-        self._rates[1].fill_(scale * self.settings.prompt_learning_rate)
+    def set_rates(self, network: float, prompt: float) -> None:
+        self._rates[0].fill_(network)
+        self._rates[1].fill_(prompt)
 
     def descend(self, loss: Tensor) -> Tensor:
         """One Adam step on whatever the loss reaches, so another camera's prompt stays as it is."""

@@ -34,6 +34,8 @@ class Predictor:
     @torch.no_grad()
     def __call__(self, frames: Mapping[str, np.ndarray], revision: int, source_only: bool) -> list[Prediction]:
         settings = self._method.settings
+        # Some methods differ from the source before their first step; frozen in that state means the source.
+        source_only = source_only or (settings.mode == "frozen" and not self._method.steps)
         batches = defaultdict(list)
         for camera, pixels in frames.items():
             frame, look = upload(pixels, self._method.network.device), inspect(pixels)

@@ -31,6 +31,10 @@ class Confusion:
         self.matrix += pairs[: len(self.classes)]
         self.frames += 1
 
+    def merge(self, other: "Confusion") -> None:
+        self.matrix += other.matrix
+        self.frames += other.frames
+
     def scores(self) -> dict[str, Any]:
         """Classes that are in neither labels nor masks are left out of the means."""
         square = self.matrix[:, : len(self.classes)]
@@ -43,7 +47,7 @@ class Confusion:
             "frames": self.frames,
             "miou": float(iou[union > 0].mean()),
             "macc": float((100 * hits / labelled.clip(1))[labelled > 0].mean()),
-            "class_iou": {self.classes[index]: float(iou[index]) for index in np.flatnonzero(union)},
+            "class_iou": {self.classes[index]: float(iou[index]) for index in np.flatnonzero(union).tolist()},
         }
 
 

@@ -12,10 +12,11 @@ from typing import Any
 import numpy as np
 from rosbags.highlevel import AnyReader
 from rosbags.interfaces import Connection
+from rosbags.typesys import Stores, get_typestore
 
 from usp_ros.data.bag_writer import CONDITION_TOPIC, INFO_TOPIC, LABEL_TOPIC, TYPES, stamp_of
 from usp_ros.data.decode import decode, decode_mask
-from usp_ros.data.drive import TRAIN_IDS, Dataset, Drive, Frame
+from usp_ros.data.drive import TRAIN_IDS, Dataset, Drive, Frame, fingerprint
 from usp_ros.errors import DataError, FrameError
 
 IMAGE_TYPES = ("sensor_msgs/msg/Image", "sensor_msgs/msg/CompressedImage")
@@ -44,13 +45,18 @@ class Bag:
     def connections(self) -> list[Connection]:
         return self._reader.connections
 
-    @property
-    def types(self) -> Any:
-        return self._reader.typestore
+    @cached_property
+    def ros2_types(self) -> Any:
+        """The definitions of the bytes that `records` gives."""
+        if self._reader.is2:
+            return self._reader.typestore
+        types = get_typestore(Stores.ROS2_HUMBLE)
+        types.register({name: t for name, t in self._reader.typestore.fielddefs.items() if name not in types.fielddefs})
+        return types
 
-    @property
-    def is_ros1(self) -> bool:
-        return not self._reader.is2
+    def deserialize(self, raw: bytes, kind: str) -> Any:
+        with self._reading():
+            return self.ros2_types.deserialize_cdr(raw, kind)
 
     @property
     def seconds(self) -> float:
@@ -82,7 +88,8 @@ class Bag:
         """Every message in time order, serialised for ROS 2."""
         with self._reading():
             for connection, time, raw in self._reader.messages():
-                yield connection, time, bytes(self.types.ros1_to_cdr(raw, connection.msgtype) if self.is_ros1 else raw)
+                cdr = raw if self._reader.is2 else self._reader.typestore.ros1_to_cdr(raw, connection.msgtype)
+                yield connection, time, bytes(cdr)
 
     def messages(self, topic: str, start: int | None = None, stop: int | None = None) -> Iterator[tuple[int, Any]]:
         if connections := [connection for connection in self.connections if connection.topic == topic]:
@@ -126,8 +133,10 @@ class Bag:
         if unmatched:
             raise DataError(f"{self.path}: no frame on {camera} has the label's stamp {min(unmatched) / 1e9:.9f}")
         stops = [*(time for time, _ in self.conditions[1:]), None]
+        mark = fingerprint([self.path, *sorted(self.path.glob("*"))], camera, self._label_topic, self._label_ids)
+        labelled = bool(self.label_times)
         drives = [
-            Drive(name, counts[index], partial(self._frames, camera, start, stops[index]), bool(self.label_times))
+            Drive(name, counts[index], partial(self._frames, camera, start, stops[index]), labelled, fingerprint=mark)
             for index, (start, name) in enumerate(self.conditions)
             if counts[index]
         ]

@@ -94,8 +94,8 @@ def write_dataset(
     codec: str | None = None,
     storage: str = "sqlite3",
     advance: Callable[[], object] = lambda: None,
-) -> None:
-    """Without `fps`, frames keep the source's stamps, or get made-up ones at 10 a second."""
+) -> int:
+    """Returns the number of frames. Without `fps`, frames keep the source's stamps, or get made-up ones at 10 a second."""
     topic = f"{IMAGE_TOPIC}/compressed" if codec else IMAGE_TOPIC
     info = {"kind": dataset.kind, "split": dataset.split, "real_stamps": dataset.real_stamps}
     with staged(path) as draft, open_writer(draft, storage) as bag:
@@ -112,6 +112,7 @@ def write_dataset(
                 bag.write(LABEL_TOPIC, stamp, image_message(head, frame.label, "png" if codec else None))
             bag.write(topic, stamp, image_message(head, frame.image, codec))
             advance()
+    return index + 1
 
 
 def _uncalibrated(head: Any, height: int, width: int) -> Any:

@@ -1,7 +1,9 @@
 """What every source of frames is read into."""
 
-from collections.abc import Callable, Iterator, Sequence
+import hashlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import numpy as np
 
@@ -36,6 +38,7 @@ class Drive:
     frames: Callable[[], Iterator[Frame]]
     labelled: bool
     verify: Callable[[], None] = lambda: None  # finds what it can before a long run
+    fingerprint: str = ""  # changes when the files do, so that an old result is not taken for this data's
 
 
 @dataclass(frozen=True)
@@ -56,3 +59,8 @@ class Dataset:
             raise DataError(f"there is no condition '{unknown[0]}' in this data, which has: {', '.join(known)}")
         chosen = [drive for name in conditions for drive in self.drives if drive.condition == name]
         return replace(self, drives=chosen or self.drives)
+
+
+def fingerprint(files: Iterable[Path], *options: object) -> str:
+    marks = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files if file.is_file()]
+    return hashlib.sha256(repr((marks, options)).encode()).hexdigest()[:16]

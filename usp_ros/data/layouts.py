@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from usp_ros.data import images
-from usp_ros.data.drive import TRAIN_IDS, Dataset, Drive, Frame
+from usp_ros.data.drive import TRAIN_IDS, Dataset, Drive, Frame, fingerprint
 from usp_ros.errors import DataError
 
 Pair = tuple[Path, Path | None]  # a frame and its label
@@ -118,7 +118,8 @@ def _drive(condition: str, pairs: list[Pair], label_ids: bool = False) -> Drive:
             if label and sorted(label_size := images.verify(label)) != sorted(size):
                 raise DataError("{} is {}x{}, but its frame is {}x{}".format(label, *label_size, *size))
 
-    return Drive(condition, len(pairs), frames, pairs[0][1] is not None, verify)
+    mark = fingerprint((file for pair in pairs for file in pair if file), label_ids)
+    return Drive(condition, len(pairs), frames, pairs[0][1] is not None, verify, mark)
 
 
 def _frames_below(folder: Path) -> list[Path]:

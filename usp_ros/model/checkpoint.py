@@ -19,7 +19,7 @@ from usp_ros.model.kernels import Kernels
 from usp_ros.model.segformer import Architecture, Segformer, Stage, Weights, lower
 
 DEMO_FOLDER = Path(__file__).with_name("demo")
-_IMAGENET = {"image_mean": [0.485, 0.456, 0.406], "image_std": [0.229, 0.224, 0.225]}
+_IMAGENET: dict[str, Any] = {"image_mean": [0.485, 0.456, 0.406], "image_std": [0.229, 0.224, 0.225]}
 _PROCESSOR_FILE = "preprocessor_config.json"
 _SHAPES: dict[str, dict[str, Any]] = {
     "b0": {"depths": [2, 2, 2, 2], "hidden_sizes": [32, 64, 160, 256], "decoder_hidden_size": 256},
@@ -75,9 +75,9 @@ class Checkpoint:
 def load_checkpoint(name: str) -> Checkpoint:
     """Load a hub name, a folder, or `demo`."""
     source = str(DEMO_FOLDER if name == "demo" else Path(name).expanduser())
-    if source.startswith(("/", ".")) or name.startswith(".") or Path(source).exists():
-        if not (Path(source) / "config.json").is_file():
-            raise ModelError(f"model '{name}' is not a folder with a config.json in it")
+    local = name.startswith(("/", ".", "~")) or Path(source).exists()
+    if local and not (Path(source) / "config.json").is_file():
+        raise ModelError(f"model '{name}' is not a folder with a config.json in it")
     transformers_logging.set_verbosity_error()
     transformers_logging.disable_progress_bar()
     try:

@@ -1,7 +1,10 @@
 """Where and in which precision the network runs, and how pixels get there and back."""
 
+import platform
+import re
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
 from typing import Any
 
 import cv2
@@ -36,6 +39,14 @@ def choose_precision(name: str, device: torch.device) -> str:
     return "bf16" if torch.cpu._is_avx512_bf16_supported() else "fp32"
 
 
+def hardware(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    info = Path("/proc/cpuinfo")
+    named = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    return f"{named[1] if named else platform.machine()}, {torch.get_num_threads()} threads"
+
+
 def input_size(setting: str, width: int, height: int) -> tuple[int, int]:
     """The network's (width, height) for a camera's."""
     if setting != "auto":
@@ -46,7 +57,7 @@ def input_size(setting: str, width: int, height: int) -> tuple[int, int]:
 
 
 def upload(pixels: np.ndarray, device: torch.device) -> Tensor:
-    tensor = torch.from_numpy(np.require(pixels, requirements="CW"))
+    tensor = torch.from_numpy(np.require(pixels, requirements=["C", "W"]))
     # torch keeps a pool of pinned buffers, and reuses one only after its copy has finished.
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
@@ -81,3 +92,8 @@ def own_stream(device: torch.device, *, urgent: bool) -> AbstractContextManager[
     torch.cuda.set_device(device)
     torch.cuda.synchronize(device)
     return torch.cuda.stream(torch.cuda.Stream(device, priority=-1 if urgent else 0))
+
+
+def out_of_memory(error: BaseException) -> bool:
+    # On a CPU, torch raises a plain RuntimeError.
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error)

@@ -1,0 +1,68 @@
+"""Experiment files: several named runs on the same data."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from usp_ros.bench.evaluate import Protocol
+from usp_ros.declare import Rule, refuse_unknown
+from usp_ros.errors import SettingError
+from usp_ros.settings import Settings, resolve
+
+_OPTIONS = {
+    "conditions": Rule(("",), "Their order."),
+    "rounds": Rule(1, "How often they repeat.", limits=(1, 10_000)),
+    "reset_between": Rule(False, "Start each from the source."),
+}
+
+
+@dataclass(frozen=True)
+class Experiment:
+    conditions: tuple[str, ...]
+    protocol: Protocol
+    runs: dict[str, Settings]
+
+
+class _Loader(yaml.SafeLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
+        """PyYAML keeps the last of two equal keys, which would drop a run unseen."""
+        keys = [key.value for key, _ in node.value]
+        if repeated := [key for key in keys if keys.count(key) > 1]:
+            raise yaml.YAMLError(f"'{repeated[0]}' is given twice")
+        return super().construct_mapping(node, deep)
+
+
+def load_experiment(path: Path, chosen: Mapping[str, Any]) -> Experiment:
+    """`chosen` comes from the command line: it replaces the file's common settings, but not a run's own."""
+    try:
+        content = _mapping(yaml.load(path.read_bytes(), _Loader), "the file")
+        refuse_unknown(content, [*_OPTIONS, "settings", "runs"])
+        options = {name: rule.accept(name, content[name]) for name, rule in _OPTIONS.items() if name in content}
+        common = _mapping(content.get("settings"), "settings") | dict(chosen)
+        runs = {
+            str(name): resolve(common | _mapping(own, f"run '{name}'"))
+            for name, own in _mapping(content.get("runs"), "runs").items()
+        }
+        if not runs:
+            raise SettingError("there are no runs")
+        if len({file_name(name) for name in runs}) < len(runs):
+            raise SettingError(
+                "two runs' names differ only in case or punctuation, so their results would share a file"
+            )
+    except (yaml.YAMLError, SettingError) as error:
+        raise SettingError(f"{path}: {error}") from error
+    return Experiment(options.pop("conditions", ()), Protocol(**options), runs)
+
+
+def file_name(run: str) -> str:
+    return re.sub(r"[^\w.+-]+", "-", run.lower()).strip("-.") + ".json"
+
+
+def _mapping(value: Any, what: str) -> dict[Any, Any]:
+    if not isinstance(value, dict | None):
+        raise SettingError(f"{what} must be a list of `name: value` lines")
+    return value or {}

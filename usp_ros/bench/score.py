@@ -1,0 +1,90 @@
+"""Scoring recorded masks, from any node, against a bag's labels."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from usp_ros.bench.metrics import Confusion, mean_miou, percentiles
+from usp_ros.bench.results import VERSION, Result
+from usp_ros.data.bag_reader import Bag
+from usp_ros.data.bag_writer import stamp_of
+from usp_ros.data.decode import decode_mask
+from usp_ros.data.drive import IGNORE
+from usp_ros.errors import DataError
+from usp_ros.palette import CITYSCAPES
+
+
+def check_labelled(bag: Bag) -> None:
+    if not bag.label_times:
+        raise DataError(f"{bag.path} has no labels; name their topic with --label-topic")
+
+
+def score(bag: Bag, camera: str, recording: Bag, mask_topic: str, paced: bool) -> Result:
+    """Match masks to labels by stamp. If the masks were made at the recorded pace, add what a vehicle had."""
+    check_labelled(bag)
+    mask_topic = recording.image_topic(mask_topic)
+    classes = _first(recording, "usp_ros/msg/Labels")
+    status = _first(recording, "usp_ros/msg/FrameStatus")
+    names = list(classes.names) if classes else list(CITYSCAPES)
+    matched = [Confusion(names) for _ in bag.conditions]
+    answered: dict[int, int] = {}  # when each stamp's first mask came
+    for time, stamp, mask in _masks(recording, mask_topic):
+        if stamp not in answered and (label := bag.label(stamp)) is not None:
+            matched[bag.condition_index(bag.label_times[stamp])].add(mask, label, f"the frame at {stamp / 1e9:.9f}")
+        answered.setdefault(stamp, time)
+    if not any(confusion.frames for confusion in matched):
+        raise DataError(f"no mask on {mask_topic} has the stamp of a label; the node must copy each frame's header")
+
+    labelled = np.bincount([bag.condition_index(time) for time in bag.label_times.values()], minlength=len(matched))
+    rows = [
+        {"round": 1, "condition": name, "skipped": int(count) - confusion.frames} | confusion.scores()
+        for (_, name), confusion, count in zip(bag.conditions, matched, labelled, strict=True)
+    ]
+    result = {
+        "format_version": VERSION,
+        "name": mask_topic,
+        "method": status.method if status else "unknown",
+        "preset": status.preset if status else "unknown",
+        "mean_miou": mean_miou(rows),
+        "results": rows,
+    }
+    if paced and bag.info["real_stamps"]:
+        # A recording that holds the frames too tells, on its own clock, when each was sent.
+        sent = {stamp_of(m): time for time, m in (recording if recording.count(camera) else bag).messages(camera)}
+        result["vehicle"] = _vehicle(bag, names, sent, answered, _masks(recording, mask_topic))
+    return result
+
+
+def _vehicle(
+    bag: Bag, names: list[str], sent: dict[int, int], answered: dict[int, int], masks: Iterator[tuple[int, int, Any]]
+) -> dict[str, Any]:
+    """Each frame against the newest mask that had arrived when the frame was taken; before the first, all misses."""
+    confusions = [Confusion(names) for _ in bag.conditions]
+    newest, coming = None, next(masks, None)
+    for stamp, time in sent.items():
+        while coming and coming[0] <= time:
+            newest, coming = coming[2], next(masks, None)
+        if (label := bag.label(stamp)) is not None:
+            mask = newest if newest is not None and newest.shape == label.shape else np.full_like(label, IGNORE)
+            confusions[bag.condition_index(bag.label_times[stamp])].add(mask, label)
+    rows = [{"condition": name} | each.scores() for (_, name), each in zip(bag.conditions, confusions, strict=True)]
+    return {
+        "mean_miou": mean_miou(rows),
+        "results": rows,
+        "frames": len(sent),
+        "skipped": len(sent.keys() - answered.keys()),
+        "latency": percentiles([(answered[stamp] - time) / 1e9 for stamp, time in sent.items() if stamp in answered]),
+    }
+
+
+def _masks(recording: Bag, topic: str) -> Iterator[tuple[int, int, np.ndarray]]:
+    for time, message in recording.messages(topic):
+        with recording.naming(topic, stamp_of(message)):
+            mask = decode_mask(message)
+        yield time, stamp_of(message), mask
+
+
+def _first(recording: Bag, kind: str) -> Any | None:
+    topics = [connection.topic for connection in recording.connections if connection.msgtype == kind]
+    return next((message for topic in topics for _, message in recording.messages(topic)), None)

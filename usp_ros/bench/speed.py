@@ -1,0 +1,179 @@
+"""Latency, rate and memory, beside the peers in the same run. Needs no ROS."""
+
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import cv2
+import numpy as np
+import psutil
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+from tqdm import tqdm
+
+from usp_ros.adapt.adapter import Adapter
+from usp_ros.bench.metrics import percentiles
+from usp_ros.bench.peers import PEERS, Run, peers, plain_paper_step
+from usp_ros.data.demo_drive import demo_dataset
+from usp_ros.errors import UspError
+from usp_ros.model.checkpoint import Checkpoint, relative_error
+from usp_ros.model.device import hardware, input_size, network_input, synchronise, upload
+from usp_ros.model.kernels import Kernels
+from usp_ros.model.network import Network
+from usp_ros.model.segformer import Segformer, lower
+from usp_ros.settings import Settings
+
+_MIN_ROUNDS, _MAX_ROUNDS = 3, 300
+
+
+def measure(checkpoint: Checkpoint, settings: Settings, seconds: float) -> dict[str, Any]:
+    """Time ours and the peers by turns for about `seconds`."""
+    size = input_size(settings.size, 1920, 1080)
+    frames = [cv2.resize(frame.image, size) for frame in demo_dataset(12).drives[0].frames()]
+    with _peak_memory() as memory:
+        network = Network(checkpoint, settings.device, settings.precision)
+        # Random weights would set the guard off, and a rollback is not the step to time.
+        adapter = Adapter(network, replace(settings, max_drift=10.0))
+        adapting = _Frames(adapter, frames)
+        for _ in range(2):
+            adapting.predict()
+            adapting.learn()
+    device, image = network.device, network_input(upload(frames[0], network.device), size)
+    x = network.normalise(image)
+    exact = Network(checkpoint, settings.device, "fp32")
+    runs: dict[str, Run] = {
+        "forward": lambda: network.logits(network.source, x),
+        "forward_fp32": lambda: exact.logits(exact.source, x),
+    }
+    with tempfile.TemporaryDirectory() as scratch, torch.no_grad():
+        runs |= peers(checkpoint.stock().to(device), x, network.precision == "bf16", Path(scratch))
+        # The first call of each also warms it up.
+        logits = {name: torch.as_tensor(run()).float() for name, run in runs.items()}
+    errors = {name: relative_error(values, logits["stock_fp32"]) for name, values in logits.items()}
+    if wrong := [name for name, error in errors.items() if not error < 0.2]:
+        raise UspError(f"{wrong[0]} does not compute the stock model's logits, so its time would mean nothing")
+
+    runs = {name: torch.no_grad()(run) for name, run in runs.items()} | {"predict": adapting.predict}
+    runs |= {"learn": adapting.learn} if adapter.method.student else {}
+    samples = _interleaved(runs, device, seconds, checkpoint.name)
+    step = plain_paper_step(checkpoint.stock().to(device), image, network.normalise)
+    # On a CPU one step is minutes long; on a GPU the first ones are mostly start-up.
+    steps = [_timed(step, device) for _ in range(1 if device.type == "cpu" else 12)]
+    samples["plain_paper_step"] = steps[len(steps) // 6 :]
+    return _summary(network, samples, errors, size) | {"peak_memory_mb": memory(device)}
+
+
+class _Frames:
+    """The adapter's two halves, on a scene that keeps changing."""
+
+    def __init__(self, adapter: Adapter, frames: list[np.ndarray]) -> None:
+        self._adapter, self._frames, self._count = adapter, frames, 0
+
+    def predict(self) -> None:
+        self._count += 1
+        (self._prediction,) = self._adapter.predict({"camera": self._frames[self._count % len(self._frames)]})
+
+    def learn(self) -> None:
+        adapter = self._adapter
+        if adapter.method.student:
+            # Every frame is timed as one that is learned from, whatever the guard thinks of it.
+            adapter.commit(adapter.learn(adapter.observe(self._prediction).sample or self._prediction.sample))
+
+
+def _timed(run: Run, device: torch.device) -> float:
+    started = time.perf_counter()
+    run()
+    synchronise(device)
+    return time.perf_counter() - started
+
+
+def _interleaved(runs: Mapping[str, Run], device: torch.device, seconds: float, name: str) -> dict[str, list[float]]:
+    """By turns, so that a machine whose speed wanders slows all alike. Ours runs more often, for its p99."""
+    samples: dict[str, list[float]] = {key: [] for key in runs}
+    started = time.monotonic()
+    with tqdm(desc=name, total=round(seconds), unit="s", disable=None, leave=False) as bar:
+        for number in range(_MAX_ROUNDS):
+            if number >= _MIN_ROUNDS and time.monotonic() - started > seconds:
+                break
+            for key, run in runs.items():
+                samples[key] += [_timed(run, device) for _ in range({"predict": 8, "forward": 2}.get(key, 1))]
+            bar.update(round(min(time.monotonic() - started, seconds)) - bar.n)
+    return samples
+
+
+def _summary(
+    network: Network, samples: Mapping[str, list[float]], errors: Mapping[str, float], size: tuple[int, int]
+) -> dict[str, Any]:
+    median = {name: float(np.median(seconds)) for name, seconds in samples.items()}
+    frame = median["predict"] + median.get("learn", 0.0)
+
+    def lead(ours: str, precision: str) -> tuple[str | None, float | None]:
+        rivals = [name for name in PEERS if name in median and name.endswith(precision)]
+        best = min(rivals, key=median.__getitem__, default=None)
+        return best, median[best] / median[ours] if best else None
+
+    (best, ahead), (best_fp32, ahead_fp32) = lead("forward", network.precision), lead("forward_fp32", "fp32")
+    flops, peak = _flops(network.checkpoint, size), _matmul_peak(network)
+    names = ("forward", "forward_fp32", "predict", "learn", *PEERS, "plain_paper_step")
+    return {
+        "model": network.checkpoint.name,
+        "size": "{}x{}".format(*size),
+        "hardware": hardware(network.device),
+        "precision": network.precision,
+        "times": {name: percentiles(samples[name]) if name in samples else None for name in names},
+        "relative_error": dict(errors),
+        "masks_per_second": 1 / median["predict"],
+        "adapting_frames_per_second": 1 / frame,
+        "forward_gflop": flops / 1e9,
+        "matmul_peak_gflops": peak / 1e9,
+        "share_of_matmul_peak": flops / median["forward"] / peak,
+        "forward_vs_stock": median["stock_fp32"] / median["forward"],
+        "best_peer": best,
+        "forward_vs_best_peer": ahead,
+        "best_fp32_peer": best_fp32,
+        "fp32_forward_vs_best_peer": ahead_fp32,
+        "step_vs_plain_paper": median["plain_paper_step"] / frame,
+    }
+
+
+def _flops(checkpoint: Checkpoint, size: tuple[int, int]) -> float:
+    """Matrix products, convolutions and attention of the folded network, counted without computing them."""
+    shapes = lower(checkpoint.architecture, {n: t.to("meta") for n, t in checkpoint.weights.items()}, torch.float32)
+    with FlopCounterMode(display=False) as counter:
+        Segformer(checkpoint.architecture, shapes, Kernels())(torch.empty(1, 3, *size[::-1], device="meta"))
+    return counter.get_total_flops()
+
+
+def _matmul_peak(network: Network) -> float:
+    side = 8192 if network.device.type == "cuda" else 2048
+    matrix, bias = (torch.randn(shape, device=network.device).to(network.dtype) for shape in ((side, side), side))
+    with torch.no_grad():
+        best = min(
+            _timed(lambda: network.source.kernels.linear(matrix, matrix, bias), network.device) for _ in range(6)
+        )
+    return 2 * side**3 / best
+
+
+@contextmanager
+def _peak_memory() -> Iterator[Callable[[torch.device], float]]:
+    """Of the block alone, before any peer is loaded: the GPU's, or else the process's resident memory."""
+    process, done = psutil.Process(), threading.Event()
+    peaks = {"cpu": 0, "cuda": 0}
+
+    def watch() -> None:
+        while not done.wait(0.01):
+            peaks["cpu"] = max(peaks["cpu"], process.memory_info().rss)
+
+    watcher = threading.Thread(target=watch, daemon=True)
+    watcher.start()
+    try:
+        yield lambda device: peaks[device.type] / 1e6
+    finally:
+        done.set()
+        watcher.join()
+        peaks["cuda"] = sum(map(torch.cuda.max_memory_reserved, range(torch.cuda.device_count())))

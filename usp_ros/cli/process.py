@@ -1,0 +1,39 @@
+"""Annotate a recorded bag offline, every frame."""
+
+import argparse
+
+from usp_ros.cli import options as shared
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("bag", type=shared.path, metavar="IN", help="A rosbag2 folder or file, or a ROS 1 .bag.")
+    parser.add_argument(
+        "out", type=shared.path, metavar="OUT", help="A new bag: IN, with mask, confidence and overlay."
+    )
+    parser.add_argument("--video", type=shared.path, metavar="FILE", help="Also write frozen beside adapted, as .mp4.")
+    parser.add_argument(
+        "--bit-depth", type=int, choices=range(8, 17), default=16, metavar="N", help="Bits used of a 16-bit word."
+    )
+    shared.add_topic(parser)
+    shared.add_storage(parser)
+    shared.add_model(parser)
+
+
+def run(options: argparse.Namespace) -> None:
+    from usp_ros.adapt.adapter import Adapter, load_network
+    from usp_ros.bench.process import process
+    from usp_ros.data.bag_reader import Bag
+    from usp_ros.settings import resolve, title
+
+    settings = resolve(shared.chosen(options))
+    with Bag(options.bag) as bag:
+        done, refused = process(
+            bag,
+            bag.image_topic(options.topic),
+            lambda: Adapter(load_network(settings), settings),
+            options.out,
+            options.storage,
+            options.video,
+            options.bit_depth,
+        )
+    print(f"{title(settings)}: wrote {done} masks to {options.out}; {refused} frames were refused")

@@ -1,0 +1,48 @@
+"""Measure the running node under load: its overhead, its scheduling, and several cameras.
+
+It starts its own node and cameras, and keeps their traffic on this machine.
+"""
+
+import argparse
+
+from usp_ros.cli import options as shared
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--data", type=shared.path, help="Frames for the cameras. Default: the drawn demo drive.")
+    parser.add_argument("--camera-size", default="1920x1080", metavar="WIDTHxHEIGHT", help="Default: %(default)s.")
+    parser.add_argument("--seconds", type=shared.positive(float), default=30, help="For each measurement. Default: 30.")
+    parser.add_argument(
+        "--cameras", type=shared.positive(int), nargs="*", default=[1, 2, 4], metavar="N", help="Default: 1 2 4."
+    )
+    shared.add_json(parser)
+    shared.add_model(parser, model="demo")
+
+
+def run(options: argparse.Namespace) -> None:
+    from usp_ros.bench.results import figure, table
+    from usp_ros.files import write_json
+    from usp_ros.ros.rig import camera_frames
+    from usp_ros.ros.stress import stress
+    from usp_ros.settings import resolve, title
+
+    chosen = {"model": "demo"} | shared.chosen(options)
+    result = stress(chosen, camera_frames(options.data, options.camera_size), options.seconds, options.cameras)
+    if options.json:
+        write_json(options.json, result)
+    rows = [
+        [
+            name,
+            f"{load['camera_hz']:.2f}",
+            "/".join(map(str, load["masks"])),
+            "/".join(map(str, load["learned"])),
+            figure(load["latency"]["p50_ms"]),
+            figure(load["latency"]["p99_ms"]),
+            figure(load["overhead"]["p50_ms"]),
+        ]
+        for name, load in result["loads"].items()
+    ]
+    print(f"{title(resolve(chosen))}, {options.camera_size} cameras, {options.seconds:g} s each")
+    print(table([["load", "camera Hz", "masks", "learned", "p50 ms", "p99 ms", "not network ms"], *rows]))
+    for name, value in result["adapting_vs_frozen"].items():
+        print(f"at 80%, {name}: {'null' if value is None else f'{value:.2f}'}")

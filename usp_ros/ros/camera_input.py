@@ -1,0 +1,119 @@
+"""One camera's subscription, which follows its publisher's type and reliability, and can say why it is silent."""
+
+import logging
+import os
+import time
+from collections.abc import Callable
+from typing import Any
+
+from rclpy.node import Node
+from rclpy.qos import QoSProfile, ReliabilityPolicy, qos_profile_sensor_data
+from sensor_msgs.msg import CameraInfo
+
+from usp_ros.data.bag_writer import camera_info_topic
+from usp_ros.ros import environment
+from usp_ros.ros.messages import IMAGE_CLASSES
+from usp_ros.ros.qos import Overrides
+
+try:
+    from rclpy.event_handler import SubscriptionEventCallbacks
+except ImportError:  # Humble
+    from rclpy.qos_event import SubscriptionEventCallbacks
+
+_log = logging.getLogger(__name__)
+
+
+class CameraInput:
+    def __init__(
+        self,
+        node: Node,
+        topic: str,
+        overrides: Overrides,
+        on_frame: Callable[[Any], None],
+        on_info: Callable[[CameraInfo], None],
+    ) -> None:
+        self._node, self._on_frame, self._name = node, on_frame, topic
+        self.topic = node.resolve_topic_name(topic)
+        self._options = overrides.options(self.topic, "subscription")
+        self.last_frame = time.monotonic()
+        self.interval = 0.0  # between frames; recent and on the long side
+        self.frames = self.lost = 0
+        self._wanted = ("sensor_msgs/msg/Image", True)
+        self._subscription = self._subscribe()
+        self._info = node.create_subscription(
+            CameraInfo, camera_info_topic(self.topic), on_info, qos_profile_sensor_data
+        )
+
+    def follow(self) -> None:
+        """A best-effort subscriber loses large frames, and a reliable one hears no best-effort publisher."""
+        publishers = [p for p in self._publishers() if p.topic_type in IMAGE_CLASSES]
+        if not publishers:
+            return
+        # A killed publisher stays listed for a while. If ours is silent, give another type its turn.
+        kinds = sorted({p.topic_type for p in publishers})
+        stay = self._wanted[0] in kinds and (len(kinds) == 1 or time.monotonic() - self._heard < 2 + 3 * self.interval)
+        kind = self._wanted[0] if stay else next(kind for kind in kinds if kind != self._wanted[0])
+        reliable = all(p.qos_profile.reliability == ReliabilityPolicy.RELIABLE for p in publishers)
+        if (kind, reliable) != self._wanted:
+            self._wanted = (kind, reliable)
+            self._node.destroy_subscription(self._subscription)
+            self._subscription = self._subscribe()
+            _log.info("%s is a %s %s", self.topic, "reliable" if reliable else "best-effort", kind)
+
+    def silence(self) -> str:
+        """Why no frame arrives, and what to do."""
+        publishers = self._publishers()
+        if not publishers:
+            own = self._node.resolve_topic_name("~") + "/"
+            others = [
+                name
+                for name, kinds in self._node.get_topic_names_and_types()
+                if IMAGE_CLASSES.keys() & kinds and not name.startswith(own) and self._node.count_publishers(name)
+            ]
+            return f"nothing publishes {self.topic}. Image topics that exist: {', '.join(sorted(others)) or 'none'}"
+        if not any(p.topic_type in IMAGE_CLASSES for p in publishers):
+            return (
+                f"{self.topic} has the wrong type, {publishers[0].topic_type}; name an Image or CompressedImage topic"
+            )
+        if self._subscription.qos_profile.reliability == ReliabilityPolicy.RELIABLE and not self._wanted[1]:
+            return f"{self.topic} is best effort, but qos_overrides asks for reliable; remove that override"
+        return f"{self.topic} has a publisher, but it is silent or its frames are lost in transport. {remedy()}"
+
+    def close(self) -> None:
+        self._node.destroy_subscription(self._subscription)
+        self._node.destroy_subscription(self._info)
+
+    def _publishers(self) -> list[Any]:
+        return self._node.get_publishers_info_by_topic(self.topic, no_mangle=False)
+
+    def _subscribe(self) -> Any:
+        kind, reliable = self._wanted
+        self._heard = time.monotonic()
+        qos = QoSProfile(depth=2, reliability=ReliabilityPolicy.RELIABLE if reliable else ReliabilityPolicy.BEST_EFFORT)
+        # Without a callback of ours, rclpy warns of the mismatch that `follow` is about to mend.
+        events = SubscriptionEventCallbacks(message_lost=self._on_lost, incompatible_qos=lambda _: None)
+        return self._node.create_subscription(
+            IMAGE_CLASSES[kind],
+            self._name,
+            self._receive,
+            qos,
+            event_callbacks=events,
+            qos_overriding_options=self._options,
+        )
+
+    def _receive(self, message: Any) -> None:
+        now = time.monotonic()
+        gap = now - self.last_frame
+        # One long gap is an outage, not a slow camera: the estimate grows by steps.
+        self.interval = max(0.8 * self.interval, min(gap, 2 * self.interval + 0.2)) if self.frames else 0.0
+        self.last_frame = self._heard = now
+        self.frames += 1
+        self._on_frame(message)
+
+    def _on_lost(self, event: Any) -> None:
+        self.lost += event.total_count_change
+
+
+def remedy() -> str:
+    variable, file = environment.profile(os.environ)
+    return f"Large frames need a reliable publisher, or the camera's process started with {variable}={file}"

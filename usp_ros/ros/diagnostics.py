@@ -1,0 +1,129 @@
+"""The node's health, as REP 107 diagnostics."""
+
+import logging
+import time
+from collections import Counter, deque
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import psutil
+import torch
+from diagnostic_msgs.msg import DiagnosticStatus, KeyValue
+
+from usp_ros.ros.camera_input import CameraInput, remedy
+from usp_ros.ros.outputs import Outputs
+from usp_ros.runtime.worker import Worker
+
+_log = logging.getLogger(__name__)
+OK, WARN, ERROR = DiagnosticStatus.OK, DiagnosticStatus.WARN, DiagnosticStatus.ERROR
+CHECK_PERIOD = 0.25
+_PATIENCE = 1.5  # seconds; with the check period, under two
+_FIRST_FRAME_PATIENCE = 120.0  # before any frame time has been measured
+_WINDOW = 5.0
+
+
+def status(name: str, level: bytes, message: str, values: Mapping[str, Any] | None = None) -> DiagnosticStatus:
+    pairs = [
+        KeyValue(key=key, value=f"{value:.3f}" if isinstance(value, float) else str(value))
+        for key, value in (values or {}).items()
+    ]
+    return DiagnosticStatus(level=level, name=name, message=message, values=pairs)
+
+
+class Health:
+    def __init__(self, name: str, worker: Worker, outputs: Outputs, inputs: Mapping[str, CameraInput]) -> None:
+        self._name, self._worker, self._outputs, self._inputs = name, worker, outputs, inputs
+        self._history: dict[str, deque[tuple[float, Counter[str]]]] = {part: deque() for part in (*inputs, "")}
+        self._logged: dict[str, str] = {}
+
+    def check(self) -> list[DiagnosticStatus]:
+        statuses = [self._worker_status(), self._adaptation_status(), *map(self._camera_status, self._inputs)]
+        for item in statuses:
+            problem = item.message if item.level == ERROR else ""
+            if problem and problem != self._logged.get(item.name):
+                _log.error("%s", problem)
+            self._logged[item.name] = problem
+        return statuses
+
+    def _worker_status(self) -> DiagnosticStatus:
+        worker, recorder, network = self._worker, self._outputs.recorder, self._worker.adapter.network
+        values = {
+            "device": str(network.device),
+            "precision": network.precision,
+            "frame time (ms)": 1e3 * worker.longest_cycle,
+            "resident memory (MB)": psutil.Process().memory_info().rss / 1e6,
+        }
+        if network.device.type == "cuda":
+            values["GPU memory (MB)"] = torch.cuda.memory_reserved(network.device) / 1e6
+        if recorder:
+            values["messages not recorded"] = recorder.dropped
+        patience = _PATIENCE + 3 * worker.longest_cycle if worker.longest_cycle else _FIRST_FRAME_PATIENCE
+        level, message = OK, "running"
+        if worker.failure:
+            level, message = ERROR, f"the worker is dead ({worker.failure}); deactivate and activate the node"
+        elif (since := worker.busy_since) is not None and time.monotonic() - since > patience:
+            level, message = ERROR, "the worker is stuck on a frame"
+        elif recorder and recorder.failure:
+            level, message = WARN, recorder.failure
+        return status(f"{self._name}: worker", level, message, values)
+
+    def _adaptation_status(self) -> DiagnosticStatus:
+        adapter, learner = self._worker.adapter, self._worker.learner
+        counts = Counter(dict(adapter.counts))
+        recent, _ = self._recent("", counts)
+        values = {
+            "method": adapter.settings.method,
+            "preset": adapter.settings.preset,
+            "model revision": adapter.revision,
+            "steps": adapter.method.steps,
+            "step time (ms)": 1e3 * learner.step_seconds,
+            "loss": adapter.loss,
+            "learning rate": f"{adapter.guard.rates()[0]:.2g}",
+            "rollbacks": 0,
+        } | dict(counts)
+        level, message = OK, adapter.settings.mode
+        if learner.short_of_memory:
+            level, message = WARN, "out of memory; learning is shed"
+        elif recent["rollbacks"]:
+            level, message = WARN, "rolled back"
+        return status(f"{self._name}: adaptation", level, message, values)
+
+    def _camera_status(self, name: str) -> DiagnosticStatus:
+        source, tally = self._inputs[name], self._outputs.tallies[name]
+        counts = Counter(dict(tally.counts, frames=source.frames, lost=source.lost))
+        recent, seconds = self._recent(name, counts)
+        median, p99 = 1e3 * np.percentile(list(tally.latencies) or [0.0], [50, 99])
+        values = {
+            "topic": source.topic,
+            "input rate (Hz)": recent["frames"] / seconds,
+            "output rate (Hz)": recent["masks"] / seconds,
+            "latency p50 (ms)": median,
+            "latency p99 (ms)": p99,
+            "skipped frames": counts["skipped"],
+            "bad frames": counts["bad"],
+            "lost frames": counts["lost"],
+            "learning share": recent["learned"] / max(1, recent["masks"]),
+            "mean entropy": tally.status.mean_entropy if tally.status else 0.0,
+            "disagreement": tally.status.disagreement if tally.status else 0.0,
+        }
+        level, message = OK, "shedding learning to keep up" if recent["shed"] else "running"
+        # In a lockstep replay, frames come only as fast as the worker takes them.
+        waiting = not self._worker.shed_learning and self._worker.busy_since is not None
+        patience = max(_PATIENCE, 2 * source.interval, 2 * self._worker.longest_cycle)
+        if time.monotonic() - source.last_frame > patience and not waiting:
+            level, message = ERROR, f"no frames: {source.silence()}"
+        elif recent["lost"] > 0.2 * recent["frames"]:
+            level, message = WARN, f"frames on {source.topic} are lost in transport. {remedy()}"
+            _log.warning("%s", message, extra={"kind": (name, "lost")})
+        elif tally.status and not tally.status.trusted:
+            level, message = WARN, tally.status.reason
+        return status(f"{self._name}: {name}", level, message, values)
+
+    def _recent(self, part: str, counts: Counter[str]) -> tuple[Counter[str], float]:
+        """How much the counts grew within the window, and its length."""
+        now, history = time.monotonic(), self._history[part]
+        history.append((now, counts))
+        while now - history[0][0] > _WINDOW:
+            history.popleft()
+        return counts - history[0][1], max(now - history[0][0], CHECK_PERIOD)

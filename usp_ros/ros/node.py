@@ -1,0 +1,200 @@
+"""The lifecycle node, which ties cameras, worker and publishers together."""
+
+import gc
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from datetime import datetime
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from diagnostic_msgs.msg import DiagnosticArray
+from lifecycle_msgs.srv import ChangeState
+from rclpy.clock import Clock, ClockType
+from rclpy.lifecycle import LifecycleNode, LifecycleState, TransitionCallbackReturn
+
+from usp_ros.adapt import state
+from usp_ros.adapt.adapter import Adapter, load_network
+from usp_ros.data.images import read_image
+from usp_ros.errors import StateError, UspError
+from usp_ros.ros import diagnostics
+from usp_ros.ros.camera_input import CameraInput
+from usp_ros.ros.logs import log_to_ros
+from usp_ros.ros.outputs import Outputs
+from usp_ros.ros.parameters import Configuration, Parameters
+from usp_ros.ros.qos import Overrides
+from usp_ros.ros.recorder import Recorder
+from usp_ros.ros.services import Services
+from usp_ros.runtime.worker import Worker
+from usp_ros.settings import title
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass
+class _Pipeline:
+    """What exists from configure to cleanup. `inputs` and `health` exist only while active."""
+
+    outputs: Outputs
+    worker: Worker
+    overrides: Overrides
+    inputs: dict[str, CameraInput] = field(default_factory=dict)
+    health: diagnostics.Health | None = None
+
+
+class UspNode(LifecycleNode):
+    def __init__(self) -> None:
+        super().__init__("usp")
+        log_to_ros(self.get_logger())
+        self.pipeline: _Pipeline | None = None
+        self.last_error = ""
+        self.parameters = Parameters(self, self._apply)
+        self._controls = Services(self, lambda: self.parameters.current.node)
+        self._diagnostics = self.create_publisher(DiagnosticArray, "/diagnostics", 5)
+        self._reported: tuple[float, list[str]] = (0.0, [])
+        self.create_timer(diagnostics.CHECK_PERIOD, self._tick, clock=Clock(clock_type=ClockType.STEADY_TIME))
+        self._change_state = self._service_change_state.callback
+        self._service_change_state.callback = self._change_state_if_allowed
+
+    def autostart(self) -> None:
+        if self.parameters.current.node.autostart:
+            for transition in (self.trigger_configure, self.trigger_activate):
+                if transition() != TransitionCallbackReturn.SUCCESS:
+                    raise UspError(self.last_error)
+
+    def on_configure(self, _: LifecycleState) -> TransitionCallbackReturn:
+        return self._attempt(self._configure, self.release)
+
+    def on_activate(self, _: LifecycleState) -> TransitionCallbackReturn:
+        return self._attempt(self._activate, self._deactivate)
+
+    def on_deactivate(self, _: LifecycleState) -> TransitionCallbackReturn:
+        return self._attempt(self._deactivate)
+
+    def on_cleanup(self, _: LifecycleState) -> TransitionCallbackReturn:
+        return self._attempt(self.release)
+
+    def on_shutdown(self, _: LifecycleState) -> TransitionCallbackReturn:
+        return self._attempt(self.release)
+
+    def release(self) -> None:
+        self._deactivate()
+        if self.pipeline:
+            self.pipeline.worker.stop()
+            self.pipeline.outputs.close()
+        self.pipeline = self._controls.worker = None
+        self.parameters.locked = False
+        gc.collect()
+        torch.cuda.empty_cache()
+
+    def _configure(self) -> None:
+        self.parameters.sync()
+        chosen = self.parameters.current
+        ignore = {
+            name: read_image(Path(camera.ignore_mask).expanduser()).max(2) > 127
+            for name, camera in chosen.cameras.items()
+            if camera.ignore_mask
+        }
+        _log.info("loading %s", title(chosen.adaptation))
+        adapter = Adapter(load_network(chosen.adaptation), chosen.adaptation, chosen.node.cameras, ignore)
+        if chosen.node.resume:
+            try:
+                state.restore(adapter, state.read(self._controls.path(), adapter.network.checkpoint))
+            except StateError as error:
+                _log.warning("starting from the source, because %s", error)
+        overrides = Overrides(self.parameters.overrides)
+        outputs = Outputs(self, adapter, chosen.cameras, overrides)
+        self.pipeline = _Pipeline(outputs, self._start_worker(adapter, outputs), overrides)
+        self.parameters.locked = True
+        outputs.open()
+
+    def _start_worker(self, adapter: Adapter, outputs: Outputs) -> Worker:
+        node, adapter.settings = self.parameters.current.node, self.parameters.current.adaptation
+        self._controls.worker = Worker(adapter, outputs, node.shed_learning, node.min_learning_share)
+        return self._controls.worker
+
+    def _activate(self) -> None:
+        pipeline = self.pipeline
+        assert pipeline is not None
+        chosen, adapter = self.parameters.current, pipeline.worker.adapter
+        if pipeline.worker.failure:
+            pipeline.worker = self._start_worker(adapter, pipeline.outputs)
+        for name, camera in chosen.cameras.items():
+            on_frame, on_info = partial(self._on_frame, pipeline, name), partial(pipeline.outputs.pass_on, name)
+            pipeline.inputs[name] = CameraInput(self, camera.topic, pipeline.overrides, on_frame, on_info)
+        pipeline.overrides.refuse_unused()
+        if chosen.node.record:
+            path = Path(chosen.node.record).expanduser() / f"usp_{datetime.now():%Y%m%d_%H%M%S_%f}"
+            pipeline.outputs.start_recording(Recorder(path))
+            _log.info("recording to %s", path)
+        pipeline.health = diagnostics.Health(self._title, pipeline.worker, pipeline.outputs, pipeline.inputs)
+        topics = ", ".join(source.topic for source in pipeline.inputs.values())
+        network = adapter.network
+        _log.info(
+            "ready: %s, %s, %s, listening to %s", title(adapter.settings), network.device, network.precision, topics
+        )
+
+    def _deactivate(self) -> None:
+        if pipeline := self.pipeline:
+            for source in pipeline.inputs.values():
+                source.close()
+            pipeline.inputs, pipeline.health = {}, None
+            pipeline.worker.slots.take()
+            recorder, pipeline.outputs.recorder = pipeline.outputs.recorder, None
+            if recorder:
+                recorder.close()
+
+    def _on_frame(self, pipeline: _Pipeline, camera: str, message: Any) -> None:
+        if recorder := pipeline.outputs.recorder:
+            recorder.add(pipeline.inputs[camera].topic, message)
+        pipeline.worker.slots.put(camera, message)
+
+    def _apply(self, chosen: Configuration) -> None:
+        if pipeline := self.pipeline:
+            pipeline.outputs.cameras = chosen.cameras
+            worker = pipeline.worker
+            worker.shed_learning, worker.min_learning_share = chosen.node.shed_learning, chosen.node.min_learning_share
+            worker.settings = chosen.adaptation
+
+    def _tick(self) -> None:
+        statuses = [diagnostics.status(f"{self._title}: worker", diagnostics.WARN, self.last_error or "not active")]
+        if self.pipeline and self.pipeline.health:
+            for source in self.pipeline.inputs.values():
+                source.follow()
+            self._controls.save_if_due()
+            statuses = self.pipeline.health.check()
+        now, errors = time.monotonic(), [item.name for item in statuses if item.level == diagnostics.ERROR]
+        # Once a second, and at once on a new error.
+        if now - self._reported[0] > 1 - diagnostics.CHECK_PERIOD / 2 or set(errors) - set(self._reported[1]):
+            self._reported = (now, errors)
+            message = DiagnosticArray(status=statuses)
+            message.header.stamp = self.get_clock().now().to_msg()
+            self._diagnostics.publish(message)
+
+    @property
+    def _title(self) -> str:
+        return self.resolve_topic_name("~").lstrip("/")
+
+    def _attempt(self, action: Callable[[], None], undo: Callable[[], None] = lambda: None) -> TransitionCallbackReturn:
+        try:
+            action()
+        except Exception as error:  # rclpy would swallow it without a word
+            self.last_error = str(error)
+            if self.executor:  # otherwise this is the start, and the command prints it
+                _log.error("%s", error)
+            undo()
+            return TransitionCallbackReturn.FAILURE
+        self.last_error = ""
+        return TransitionCallbackReturn.SUCCESS
+
+    def _change_state_if_allowed(self, request: ChangeState.Request, response: ChangeState.Response) -> Any:
+        """rclpy before Kilted raises out of the executor on a transition that the state does not have."""
+        try:
+            return self._change_state(request, response)
+        except RuntimeError as error:
+            _log.warning("refused a lifecycle transition: %s", str(error).partition(", at ")[0])
+            response.success = False
+            return response

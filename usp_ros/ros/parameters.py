@@ -1,0 +1,108 @@
+"""The declared settings as ROS parameters."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+from rcl_interfaces.msg import FloatingPointRange, IntegerRange, ParameterDescriptor, SetParametersResult
+from rclpy.node import Node
+from rclpy.parameter import Parameter
+
+from usp_ros.declare import Rule, accept_all, refuse_unknown, rules
+from usp_ros.errors import SettingError
+from usp_ros.node_settings import CameraSettings, NodeSettings
+from usp_ros.settings import Settings, resolve
+
+# Parameters that rclpy declares and checks itself.
+_BUILT_IN = ("use_sim_time", "start_type_description_service", "qos_overrides.")
+
+
+@dataclass(frozen=True)
+class Configuration:
+    adaptation: Settings
+    node: NodeSettings
+    cameras: dict[str, CameraSettings]
+
+    def flat(self) -> dict[str, Any]:
+        cameras = {f"{name}.{key}": value for name, own in self.cameras.items() for key, value in asdict(own).items()}
+        return asdict(self.adaptation) | asdict(self.node) | cameras
+
+
+def configuration(chosen: Mapping[str, Any]) -> Configuration:
+    def part(group: type, prefix: str = "") -> dict[str, Any]:
+        return accept_all(group, {name: chosen[prefix + name] for name in rules(group) if prefix + name in chosen})
+
+    node = NodeSettings(**part(NodeSettings))
+    if len(set(node.cameras)) < len(node.cameras):
+        raise SettingError(f"cameras names one camera twice: {', '.join(node.cameras)}")
+    cameras = {name: CameraSettings(**part(CameraSettings, f"{name}.")) for name in node.cameras}
+    cameras = {name: replace(own, topic=own.topic or f"/{name}/image_raw") for name, own in cameras.items()}
+    result = Configuration(resolve(part(Settings)), node, cameras)
+    refuse_unknown(chosen, result.flat())
+    return result
+
+
+def _rule(name: str) -> Rule:
+    return (
+        rules(CameraSettings)[name.partition(".")[2]] if "." in name else (rules(Settings) | rules(NodeSettings))[name]
+    )
+
+
+class Parameters:
+    def __init__(self, node: Node, on_change: Callable[[Configuration], None]) -> None:
+        self._node, self._on_change = node, on_change
+        self.locked = False  # while configured, only live settings may change
+        self._syncing = False
+        # rclpy has no public list of the overrides, and ignores those that nobody declares.
+        self.overrides = {name: parameter.value for name, parameter in node._parameter_overrides.items()}
+        self._chosen = {name: value for name, value in self.overrides.items() if not name.startswith(_BUILT_IN)}
+        self.current = configuration(self._chosen)
+        self.sync()
+        node.add_on_set_parameters_callback(self._on_set)
+
+    def sync(self) -> None:
+        """Show the values in force, including those that follow from the preset."""
+        self._syncing = True
+        try:
+            for name, value in self.current.flat().items():
+                value = list(value) if isinstance(value, tuple) else value
+                if not self._node.has_parameter(name):
+                    self._node.declare_parameter(name, value, _descriptor(_rule(name)), ignore_override=True)
+                elif self._node.get_parameter(name).value != value:
+                    self._node.set_parameters([Parameter(name, value=value)])
+        finally:
+            self._syncing = False
+
+    def _on_set(self, parameters: Sequence[Parameter]) -> SetParametersResult:
+        changes = {item.name: item.value for item in parameters if not item.name.startswith(_BUILT_IN)}
+        if self._syncing or not changes:
+            return SetParametersResult(successful=True)
+        chosen = self._chosen | changes
+        try:
+            if "cameras" in changes:  # a camera that is dropped takes its settings with it
+                kept = _rule("cameras").accept("cameras", changes["cameras"])
+                chosen = {name: v for name, v in chosen.items() if "." not in name or name.partition(".")[0] in kept}
+            proposed, before = configuration(chosen), self.current.flat()
+            for name in changes:
+                if self.locked and not _rule(name).live and proposed.flat()[name] != before[name]:
+                    raise SettingError(
+                        f"{name} cannot change while the node is configured; deactivate and clean up first"
+                    )
+        except SettingError as error:
+            return SetParametersResult(successful=False, reason=str(error))
+        self._chosen, self.current = chosen, proposed
+        self._on_change(proposed)
+        return SetParametersResult(successful=True)
+
+
+def _descriptor(rule: Rule) -> ParameterDescriptor:
+    # Dynamic typing, so that `1` serves for `1.0`; the rule checks the type.
+    descriptor = ParameterDescriptor(
+        description=rule.description, additional_constraints=rule.allowed, dynamic_typing=True
+    )
+    if rule.limits and isinstance(rule.default, float):
+        low, high = map(float, rule.limits)
+        descriptor.floating_point_range = [FloatingPointRange(from_value=low, to_value=high)]
+    elif rule.limits and isinstance(rule.default, int):
+        descriptor.integer_range = [IntegerRange(from_value=rule.limits[0], to_value=rule.limits[1], step=1)]
+    return descriptor

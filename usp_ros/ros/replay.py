@@ -1,0 +1,200 @@
+"""Publishing a bag to a running node, at its own pace or in lockstep."""
+
+import importlib
+import logging
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any
+
+from rclpy.qos import QoSProfile
+from rclpy.serialization import deserialize_message
+from rclpy.time import Time
+from rosbags.interfaces import Connection
+from rosgraph_msgs.msg import Clock
+from sensor_msgs.msg import Image
+from std_msgs.msg import Header
+
+from usp_ros.data.bag_reader import Bag
+from usp_ros.data.bag_writer import IMAGE_TOPIC, camera_info_topic, stamp_of
+from usp_ros.errors import UspError
+from usp_ros.msg import FrameStatus
+from usp_ros.ros.messages import STATUS_TYPE, full_name, latched
+from usp_ros.ros.session import Tool
+
+_log = logging.getLogger(__name__)
+_CLOCK_PERIOD = 0.02
+
+
+@dataclass(frozen=True)
+class Playback:
+    topic: str | None = None  # in the bag
+    to: str | None = None
+    lockstep: bool = False
+    rate: float = 1.0
+    loop: bool = False
+    timeout: float = 600.0  # for the node to start, and for each answer
+    masks: str | None = None  # the topic on which a node that is not ours answers
+
+
+class Player:
+    def __init__(self, tool: Tool, bag: Bag, playback: Playback) -> None:
+        self._tool, self._bag, self._playback = tool, bag, playback
+        self.source = bag.image_topic(playback.topic)
+        self.frames = bag.count(self.source)
+        self.node = ""  # the usp node that listens, if it is one
+        self.outputs = ""  # its prefix for this camera
+        self.on_status: Callable[[FrameStatus], None] = lambda _: None
+        self._publishers: dict[int, Any] = {}
+        self._answered: set[int] = set()
+        self._origin = (0, 0.0)  # a bag time, and when it was played
+        self._clock = tool.node.create_publisher(Clock, "/clock", 10)
+
+    def bag_time(self) -> int:
+        return self._origin[0] + round(1e9 * self._playback.rate * (time.monotonic() - self._origin[1]))
+
+    def connect(self) -> None:
+        """Wait until a node listens, which may first have to download its model."""
+        tool, playback = self._tool, self._playback
+        targets = [tool.node.resolve_topic_name(playback.to)] if playback.to else [self.source, IMAGE_TOPIC]
+        deadline = time.monotonic() + playback.timeout
+        if not tool.spin_until(lambda: self._listened(targets), 3):
+            _log.info("waiting up to %g s for a node to listen to %s", playback.timeout, targets[-1])
+        if not tool.spin_until(lambda: self._listened(targets), deadline - time.monotonic()):
+            raise UspError(
+                f"no active node listened to {' or '.join(dict.fromkeys(targets))} within {playback.timeout:g} s. "
+                "Start one with the same ROS_DOMAIN_ID, or name its image topic with --to."
+            )
+        target = self._listened(targets)
+        self._advertise(target)
+        kind, answers = (FrameStatus, f"{self.outputs}/status") if self.node else (Image, playback.masks or "")
+        self._answers = tool.node.create_subscription(kind, answers, self._on_answer, matching_qos(tool, answers))
+        cameras = [c for c in self._bag.connections if c.topic == self.source]
+        if not tool.spin_until(lambda: self._matched(target, cameras), max(10, deadline - time.monotonic())):
+            raise UspError(f"the node on {target} does not take a {cameras[0].msgtype}")
+
+    def play(self, after_frame: Callable[[bytes], object] = lambda _: None) -> None:
+        self._tool.spin(0.5)  # discovery is one-sided at first: let the node find our subscriptions too
+        with self._no_shedding():
+            self._play_once(after_frame)
+            while self._playback.loop:
+                self._play_once(after_frame)
+
+    def close(self) -> None:
+        self._tool.node.destroy_subscription(self._answers)
+        for publisher in (self._clock, *self._publishers.values()):
+            self._tool.node.destroy_publisher(publisher)
+
+    def _play_once(self, after_frame: Callable[[bytes], object]) -> None:
+        tool, playback, stamp = self._tool, self._playback, None
+        for index, (connection, moment, raw) in enumerate(self._bag.records()):
+            if index == 0 or playback.lockstep:
+                self._origin = (moment, time.monotonic())
+            while not playback.lockstep and (early := (moment - self.bag_time()) / 1e9 / playback.rate) > 0:
+                self._tell_time(min(moment, self.bag_time()))
+                tool.spin(min(early, _CLOCK_PERIOD))
+            if connection.id not in self._publishers:
+                continue
+            self._tell_time(moment)
+            if connection.topic != self.source:
+                self._publishers[connection.id].publish(raw)
+                continue
+            # An image starts with its header.
+            stamp = Time.from_msg(deserialize_message(raw[:512], Header).stamp).nanoseconds
+            self._answered.clear()
+            self._publishers[connection.id].publish(raw)
+            tool.spin(0)
+            if playback.lockstep:
+                self._await(stamp)
+            after_frame(raw)
+        if stamp is not None and not playback.loop and self.node:
+            self._await(stamp)
+
+    def _await(self, stamp: int) -> None:
+        tool, timeout = self._tool, self._playback.timeout
+        answers = self._answers.topic_name
+        tool.spin_until(lambda: stamp in self._answered or not tool.node.count_publishers(answers), timeout)
+        if stamp not in self._answered:
+            cause = f"gave no answer within {timeout:g} s" if tool.node.count_publishers(answers) else "went away"
+            raise UspError(f"the node {cause}, at the frame stamped {stamp / 1e9:.9f}")
+
+    def _on_answer(self, message: Any) -> None:
+        self._answered.add(stamp_of(message))
+        if self.node:
+            self.on_status(message)
+
+    def _tell_time(self, moment: int) -> None:
+        self._clock.publish(Clock(clock=Time(nanoseconds=moment).to_msg()))
+
+    def _listened(self, targets: list[str]) -> str:
+        """The first target on which the awaited node has a subscription."""
+        node, wanted = self._tool.node, self._playback.masks
+        statuses = [name for name, kinds in node.get_topic_names_and_types() if STATUS_TYPE in kinds]
+        ours = {name: {full_name(p) for p in node.get_publishers_info_by_topic(name)} for name in sorted(statuses)}
+        for target in targets:
+            listeners = {full_name(s) for s in node.get_subscriptions_info_by_topic(target)}
+            if wanted and not (listeners and node.count_publishers(wanted)):
+                continue
+            for status, names in ours.items():
+                for name in names & listeners:
+                    prefix = status.removesuffix("/status")
+                    theirs = wanted and node.resolve_topic_name(wanted) != f"{prefix}/mask"
+                    if not theirs and (len(ours) == 1 or self._reads(name, prefix, target)):
+                        self.node, self.outputs = name, prefix
+                        return target
+            if wanted:
+                return target
+        return ""
+
+    def _reads(self, node: str, prefix: str, target: str) -> bool:
+        topic = self._tool.get_parameter(node, f"{prefix.rpartition('/')[2]}.topic").string_value
+        siblings = self._tool.get_parameter(node, "cameras").string_array_value
+        return len(siblings) == 1 or target.endswith(topic)
+
+    def _matched(self, target: str, cameras: list[Connection]) -> bool:
+        endpoints = self._tool.node.get_subscriptions_info_by_topic(target)
+        ready = any(s.topic_type == cameras[0].msgtype and self.node in ("", full_name(s)) for s in endpoints)
+        return ready and self._publishers[cameras[0].id].get_subscription_count() > 0
+
+    def _advertise(self, target: str) -> None:
+        renamed = {self.source: target, camera_info_topic(self.source): camera_info_topic(target)}
+        for connection in self._bag.connections:
+            topic = renamed.get(connection.topic, connection.topic)
+            # Recorded outputs would pass for the node's own, and a recorded clock would fight ours.
+            taken = topic in ("/clock", self._playback.masks) or (self.node and topic.startswith(f"{self.node}/"))
+            if taken or (connection.topic not in renamed and topic in renamed.values()):
+                continue
+            try:
+                module, _, name = connection.msgtype.replace("/", ".").rpartition(".")
+                kind = getattr(importlib.import_module(f"{module.partition('.')[0]}.msg"), name)
+            except (ImportError, AttributeError):
+                _log.warning("not replaying %s: its type %s is not installed", topic, connection.msgtype)
+                continue
+            qos = latched(100) if _was_latched(connection) and connection.topic != self.source else QoSProfile(depth=10)
+            self._publishers[connection.id] = self._tool.node.create_publisher(kind, topic, qos)
+
+    @contextmanager
+    def _no_shedding(self) -> Iterator[None]:
+        """In lockstep, timing must not decide which frames are learned from."""
+        tool = self._tool
+        sheds = self._playback.lockstep and self.node and tool.get_parameter(self.node, "shed_learning").bool_value
+        if sheds:
+            tool.set_parameter(self.node, "shed_learning", False)
+        try:
+            yield
+        finally:
+            if sheds:
+                with suppress(UspError):  # the node may have gone first
+                    tool.set_parameter(self.node, "shed_learning", True, timeout=1)
+
+
+def matching_qos(tool: Tool, topic: str) -> QoSProfile:
+    publishers = tool.node.get_publishers_info_by_topic(topic)
+    offered = {"reliability": publishers[0].qos_profile.reliability} if publishers else {}
+    return QoSProfile(depth=20, **offered)
+
+
+def _was_latched(connection: Connection) -> bool:
+    offered = getattr(connection.ext, "offered_qos_profiles", ())
+    return bool(getattr(connection.ext, "latching", 0)) or any(q.durability.name == "TRANSIENT_LOCAL" for q in offered)

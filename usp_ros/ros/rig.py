@@ -1,0 +1,40 @@
+"""Cameras and listeners around a node, for the stress and soak runs."""
+
+from collections.abc import Sequence
+from itertools import islice
+from pathlib import Path
+
+import cv2
+import numpy as np
+from rclpy.serialization import serialize_message
+from std_msgs.msg import Header
+
+from usp_ros.data.demo_drive import demo_dataset
+from usp_ros.data.sources import open_dataset
+from usp_ros.errors import UspError
+from usp_ros.model.device import input_size
+from usp_ros.ros.messages import image_message
+from usp_ros.ros.session import Tool
+from usp_ros.settings import resolve
+
+_FRAMES = 24
+
+
+def camera_frames(data: Path | None, size: str) -> list[np.ndarray]:
+    """Some frames of one weather, at the camera's size."""
+    shape = input_size(resolve({"size": size}).size, 1920, 1080)
+    if data is None:
+        return [cv2.resize(frame.image, shape) for frame in demo_dataset(_FRAMES).select(["fog"]).drives[0].frames()]
+    with open_dataset(data) as dataset:
+        return [cv2.resize(frame.image, shape) for frame in islice(dataset.drives[0].frames(), _FRAMES)]
+
+
+def serialised(frames: Sequence[np.ndarray]) -> list[bytes]:
+    """Done once, because the cameras share their CPU with the node that they measure."""
+    return [serialize_message(image_message(Header(), frame)) for frame in frames]
+
+
+def await_node(tool: Tool, cameras: Sequence[str]) -> None:
+    if not tool.spin_until(lambda: all(tool.node.count_subscribers(f"/{name}/image_raw") for name in cameras), 600):
+        raise UspError("the node did not become active within 600 s")
+    tool.spin(1)

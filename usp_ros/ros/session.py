@@ -1,0 +1,115 @@
+"""Starting and ending rclpy, for the node and for the tools around it."""
+
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import rclpy
+import yaml
+from rcl_interfaces.srv import GetParameters, SetParameters
+from rclpy.executors import SingleThreadedExecutor
+from rclpy.node import Node
+from rclpy.parameter import Parameter
+from rclpy.signals import SignalHandlerOptions
+
+from usp_ros.errors import SettingError, UspError
+from usp_ros.ros import environment
+
+
+def init(arguments: Sequence[str] = ()) -> None:
+    os.environ.update(environment.defaults(os.environ))
+    try:
+        # rclpy's own handlers shut ROS down under the running threads, and twice if launch repeats the signal.
+        rclpy.init(args=["usp", *arguments], signal_handler_options=SignalHandlerOptions.NO)
+    except RuntimeError as error:
+        raise SettingError(f"ROS refuses its arguments: {str(error).partition(', at ')[0]}") from error
+
+
+class Tool:
+    """A plain node that spins only while it waits."""
+
+    def __init__(self, node: Node) -> None:
+        self.node = node
+        self.watched: list[subprocess.Popen[bytes]] = []  # a wait fails as soon as one of these ends
+        self._executor = SingleThreadedExecutor(context=node.context)
+        self._executor.add_node(node)
+
+    def spin_until(self, done: Callable[[], object], timeout: float) -> bool:
+        deadline = time.monotonic() + timeout
+        while not done():
+            if ended := [process.returncode for process in self.watched if process.poll() is not None]:
+                raise UspError(f"the node exited with status {ended[0]}; its log says why")
+            left = deadline - time.monotonic()
+            self._executor.spin_once(timeout_sec=min(max(left, 0.0), 0.05))
+            if left <= 0:
+                return bool(done())
+        return True
+
+    def spin(self, seconds: float) -> None:
+        self.spin_until(lambda: False, seconds)
+
+    def call(self, service: str, kind: Any, timeout: float = 30, **fields: Any) -> Any:
+        client = self.node.create_client(kind, service)
+        try:
+            if self.spin_until(client.service_is_ready, timeout):
+                future = client.call_async(kind.Request(**fields))
+                if self.spin_until(future.done, timeout):
+                    return future.result()
+            raise UspError(f"{service} did not answer within {timeout:g} s")
+        finally:
+            self.node.destroy_client(client)
+
+    def get_parameter(self, node: str, name: str) -> Any:
+        return self.call(f"{node}/get_parameters", GetParameters, names=[name]).values[0]
+
+    def set_parameter(self, node: str, name: str, value: Any, timeout: float = 30) -> None:
+        parameters = [Parameter(name, value=value).to_parameter_msg()]
+        result = self.call(f"{node}/set_parameters", SetParameters, timeout, parameters=parameters).results[0]
+        if not result.successful:
+            raise SettingError(result.reason)
+
+    def close(self) -> None:
+        self._executor.shutdown()
+        self.node.destroy_node()
+
+
+@contextmanager
+def open_tool(name: str, arguments: Sequence[str] = ()) -> Iterator[Tool]:
+    init(arguments)
+    tool = Tool(Node(name))
+    try:
+        yield tool
+    finally:
+        tool.close()
+        rclpy.shutdown()
+
+
+@contextmanager
+def node_process(tool: Tool, parameters: Mapping[str, Any]) -> Iterator[subprocess.Popen[bytes]]:
+    """Run `usp node` for the length of the block."""
+    with tempfile.TemporaryDirectory() as folder:
+        file = Path(folder) / "parameters.yaml"
+        values = {name: list(value) if isinstance(value, tuple) else value for name, value in parameters.items()}
+        file.write_text(yaml.safe_dump({"/**": {"ros__parameters": {"state_dir": folder} | values}}))
+        # Started as a script: `-m` would let a checkout in the current folder hide the installed package.
+        starter = Path(folder) / "usp_node.py"
+        starter.write_text("from usp_ros.cli.main import main\nmain()\n")
+        process = subprocess.Popen([sys.executable, starter, "node", "--ros-args", "--params-file", file])
+        tool.watched.append(process)
+        try:
+            yield process
+        finally:
+            tool.watched.remove(process)
+            process.send_signal(signal.SIGINT)
+            try:
+                process.wait(10)
+            except subprocess.TimeoutExpired:
+                process.kill()
+                process.wait()

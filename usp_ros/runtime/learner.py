@@ -1,0 +1,111 @@
+"""The thread that learns, and that does other slow work on the learned state, one job at a time."""
+
+import logging
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+
+from usp_ros.adapt.adapter import Adapter
+from usp_ros.adapt.guard import Outcome
+from usp_ros.adapt.prediction import Sample
+from usp_ros.model.device import out_of_memory, own_stream
+from usp_ros.runtime.budget import Budget, Interrupted
+
+_log = logging.getLogger(__name__)
+_FIRST_REST, _LONGEST_REST = 2.0, 120.0
+
+
+class Learner:
+    """Every method is for the worker's thread."""
+
+    def __init__(self, adapter: Adapter, wake: Callable[[], None]) -> None:
+        self._adapter, self._wake = adapter, wake
+        self.budget = Budget()
+        self.step_seconds = 0.0
+        self.short_of_memory = False
+        self._rest, self._resting_until = _FIRST_REST, 0.0
+        self._job: Future[Any] | None = None
+        self._stepping = ""  # the camera whose sample the job learns from
+        self._backlog: dict[str, Sample] = {}  # at most one for each camera, oldest first
+        device, stream = adapter.network.device, ExitStack()
+        self._thread = ThreadPoolExecutor(1, "learner", lambda: stream.enter_context(own_stream(device, urgent=False)))
+
+    @property
+    def idle(self) -> bool:
+        return self._job is None
+
+    @property
+    def stepping(self) -> bool:
+        return self._job is not None and bool(self._stepping)
+
+    def has_room(self, camera: str) -> bool:
+        taken = camera in self._backlog or (self.stepping and self._stepping == camera)
+        return not taken and time.monotonic() >= self._resting_until
+
+    def start(self, job: Callable[[], Any]) -> Future[Any]:
+        self._job, self._stepping = self._thread.submit(job), ""
+        self._job.add_done_callback(lambda _: self._wake())
+        return self._job
+
+    def add(self, sample: Sample) -> None:
+        self._backlog[sample.camera] = sample
+
+    def start_step(self) -> None:
+        if self.idle and self._backlog:
+            sample = self._backlog.pop(next(iter(self._backlog)))
+            self.start(lambda: self._step(sample))
+            self._stepping = sample.camera
+
+    def finish(self) -> None:
+        while self._backlog or not self.idle:
+            self.start_step()
+            self.collect(None)
+
+    def collect(self, timeout: float | None = 0.0) -> None:
+        """If the job ends within `timeout`, commit what it learned."""
+        if self._job is None or not wait([self._job], timeout).done:
+            return
+        job, self._job = self._job, None
+        if self._stepping and (outcome := job.result()):
+            rollbacks = self._adapter.counts["rollbacks"]
+            self._adapter.commit(outcome)
+            if self._adapter.counts["rollbacks"] > rollbacks:  # their pseudo-labels come from the state that failed
+                self._backlog.clear()
+
+    def abandon(self) -> bool:
+        """Drop the samples and end the step. Returns whether the thread is idle: a save goes on."""
+        self._backlog.clear()
+        if self.stepping:
+            self.budget.interrupt()
+            self.collect(None)
+            self.budget.interrupt(False)
+        return self.idle
+
+    def close(self) -> None:
+        self.abandon()
+        self._thread.shutdown()
+
+    def _step(self, sample: Sample) -> Outcome | None:
+        started = time.monotonic()
+        # A GPU is shared by stream priority instead.
+        pause = self.budget.pause if self._adapter.network.device.type == "cpu" else None
+        try:
+            outcome = self._adapter.learn(sample, pause)
+        except Interrupted:
+            return None
+        except (RuntimeError, MemoryError) as error:
+            if not out_of_memory(error):
+                raise
+            _log.warning("out of memory while learning; masks go on, and learning rests for %.0f s", self._rest)
+            self.short_of_memory, self._resting_until = True, time.monotonic() + self._rest
+            self._rest = min(2 * self._rest, _LONGEST_REST)
+        else:
+            self.step_seconds = time.monotonic() - started
+            self.short_of_memory, self._rest = False, _FIRST_REST
+            return outcome
+        torch.cuda.empty_cache()
+        return None

@@ -1,0 +1,47 @@
+"""The hand-over from ROS callbacks to the worker: for each camera, only the newest frame."""
+
+import threading
+import time
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Arrival:
+    camera: str
+    message: Any
+    time: float  # steady clock
+    skipped: int  # frames that were replaced since the last one taken
+
+
+class Slots:
+    def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self._newest: dict[str, Arrival] = {}
+        self._woken = False
+        self.received: Counter[str] = Counter()
+
+    def put(self, camera: str, message: Any) -> None:
+        with self._changed:
+            replaced = self._newest.get(camera)
+            self._newest[camera] = Arrival(camera, message, time.monotonic(), replaced.skipped + 1 if replaced else 0)
+            self.received[camera] += 1
+            self._changed.notify()
+
+    def wake(self) -> None:
+        """End the current or the next wait without a frame."""
+        with self._changed:
+            self._woken = True
+            self._changed.notify()
+
+    def wait(self) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: self._newest or self._woken)
+            self._woken = False
+
+    def take(self) -> list[Arrival]:
+        """Every waiting camera's frame at once, so that none can starve."""
+        with self._changed:
+            arrivals, self._newest = list(self._newest.values()), {}
+        return arrivals

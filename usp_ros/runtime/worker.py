@@ -1,0 +1,165 @@
+"""The worker thread: take the newest frames, publish their masks, then hand one to the learner."""
+
+import logging
+import queue
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+
+from usp_ros.adapt.adapter import Adapter, Verdict
+from usp_ros.adapt.prediction import Prediction
+from usp_ros.errors import FrameError, UspError
+from usp_ros.model.device import out_of_memory, own_stream
+from usp_ros.runtime.learner import Learner
+from usp_ros.runtime.slots import Arrival, Slots
+
+_log = logging.getLogger(__name__)
+
+
+class Transport(Protocol):
+    """Where frames come from and go to. Called on the worker's thread."""
+
+    def decode(self, arrival: Arrival) -> np.ndarray: ...
+    def refuse(self, arrival: Arrival, reason: str) -> None: ...
+    def send_mask(self, arrival: Arrival, prediction: Prediction) -> None: ...
+    def send_rest(self, arrival: Arrival, prediction: Prediction, verdict: Verdict) -> None: ...
+
+
+@dataclass(frozen=True)
+class _Request:
+    action: Callable[[], Any]
+    result: Future[Any]
+    urgent: bool
+
+
+class Worker:
+    def __init__(self, adapter: Adapter, transport: Transport, shed_learning: bool, min_learning_share: float) -> None:
+        self.adapter, self._transport = adapter, transport
+        self.shed_learning, self.min_learning_share = shed_learning, min_learning_share
+        self.settings = adapter.settings  # set from any thread; the adapter gets them between frames
+        self.slots = Slots()
+        self.learner = Learner(adapter, self.slots.wake)
+        self.failure = ""
+        self.busy_since: float | None = None
+        self.longest_cycle = 0.0  # recent; tells slow from stuck
+        self._requests: queue.SimpleQueue[_Request] = queue.SimpleQueue()
+        self._pending: list[_Request] = []
+        self._stopping = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="worker", daemon=True)
+        self._thread.start()
+
+    def request(self, action: Callable[[], Any], *, urgent: bool = True) -> Future[Any]:
+        """Run `action` between frames, with the learner idle. An urgent one does not wait for a step to end.
+
+        An action may return a Future, which then gives the result.
+        """
+        request = _Request(action, Future(), urgent)
+        self._requests.put(request)
+        self.slots.wake()
+        if self.failure or self._stopping.is_set():
+            self._refuse_requests()
+        return request.result
+
+    def stop(self) -> None:
+        self._stopping.set()
+        self.learner.budget.interrupt()
+        self.slots.wake()
+        self._thread.join()
+
+    def _run(self) -> None:
+        try:
+            with own_stream(self.adapter.network.device, urgent=True):
+                while not self._stopping.is_set():
+                    self.slots.wait()
+                    self.busy_since = started = time.monotonic()
+                    if self._cycle():
+                        self.longest_cycle = max(time.monotonic() - started, 0.98 * self.longest_cycle)
+                    self.busy_since = None
+                self.learner.close()
+        except Exception as error:
+            self.failure = f"{type(error).__name__}: {error}"
+            _log.exception("the worker stopped")
+        for request in self._pending:
+            self._requests.put(request)
+        self._refuse_requests()
+
+    def _cycle(self) -> bool:
+        on_cpu = self.adapter.network.device.type == "cpu"
+        self.learner.collect(self.learner.budget.owed() if on_cpu and self.learner.stepping else 0)
+        self._serve_requests()
+        if not self.shed_learning:
+            self.learner.finish()
+        arrivals = self.slots.take()
+        self._take_settings()
+        if arrivals:
+            with self.learner.budget.masks_first(self.min_learning_share):
+                self._publish(arrivals)
+        self._serve_requests()
+        self.learner.start_step()
+        if not self.shed_learning:
+            self.learner.finish()
+        return bool(arrivals)
+
+    def _take_settings(self) -> None:
+        settings = self.settings
+        if settings.mode == "frozen":
+            self.learner.abandon()
+        self.adapter.settings = settings
+
+    def _publish(self, arrivals: Sequence[Arrival]) -> None:
+        frames, decoded = {}, []
+        for arrival in arrivals:
+            try:
+                frames[arrival.camera] = self._transport.decode(arrival)
+                decoded.append(arrival)
+            except FrameError as error:
+                self._transport.refuse(arrival, str(error))
+        try:
+            pairs = list(zip(decoded, self.adapter.predict(frames), strict=True))
+        except (FrameError, RuntimeError, MemoryError) as error:
+            if not isinstance(error, FrameError) and not out_of_memory(error):
+                raise
+            for arrival in decoded:
+                self._transport.refuse(arrival, str(error).partition("\n")[0] or "out of memory")
+            return
+        for arrival, prediction in pairs:
+            self._transport.send_mask(arrival, prediction)
+
+        self.learner.collect()
+        for arrival, prediction in pairs:
+            busy = not self.learner.has_room(arrival.camera)
+            verdict = self.adapter.observe(prediction, busy=busy, stop_learning=self.learner.abandon)
+            self._transport.send_rest(arrival, prediction, verdict)
+            if verdict.sample:
+                self.learner.add(verdict.sample)
+
+    def _serve_requests(self) -> None:
+        while not self._requests.empty():
+            self._pending.append(self._requests.get())
+        if any(request.urgent for request in self._pending):
+            self.learner.abandon()
+        while self._pending and self.learner.idle:
+            request = self._pending[0]
+            try:
+                _settle(request.result, request.action())
+            except UspError as error:
+                request.result.set_exception(error)
+            self._pending.pop(0)
+
+    def _refuse_requests(self) -> None:
+        while not self._requests.empty():
+            self._requests.get().result.set_exception(UspError(f"the worker has stopped. {self.failure}".strip()))
+
+
+def _settle(result: Future[Any], value: Any) -> None:
+    if not isinstance(value, Future):
+        result.set_result(value)
+        return
+    value.add_done_callback(
+        lambda done: result.set_exception(error) if (error := done.exception()) else result.set_result(done.result())
+    )
