@@ -20,6 +20,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "teacher_momentum": 0.99,
         "source_pull": 0.0,
         "statistics_weight": 0.0,
+        "consistency_weight": 1.0,
         "prompt": "M",
         "prompt_zero_start": False,
         "prompt_learning_rate": 3e-4,
@@ -71,11 +72,11 @@ class Settings:
     one_pass: bool = setting(
         True, "One pass gives mask, entropy and pseudo-label. Otherwise the teacher has its own pass and views."
     )
-    teacher_momentum: float = setting(0.5, "The share of itself that the teacher keeps (alpha).", limits=(0, 1))
+    teacher_momentum: float = setting(0.0, "The share of itself that the teacher keeps (alpha).", limits=(0, 1))
     source_pull: float = setting(0.02, "How far each step moves the student back to the source.", limits=(0, 1))
     statistics_weight: float = setting(1.0, "Weight of the loss on the head's statistics.", limits=(0, 100))
     class_matching: bool = setting(True, "Discount what the scene's class mix explains of those statistics.")
-    consistency_weight: float = setting(1.0, "Weight of the loss against the pseudo-label.", limits=(0, 100))
+    consistency_weight: float = setting(0.5, "Weight of the loss against the pseudo-label.", limits=(0, 100))
     confidence_threshold: float = setting(0.69, "Pseudo-labels need more confidence than this.", limits=(0, 1))
     scales: tuple[float, ...] = setting(
         (0.5, 0.75, 1.0, 1.25, 1.5, 1.75), "The teacher's views, unless one_pass.", limits=(0.1, 4)

@@ -112,6 +112,7 @@ class Adapter:
             if history.unfamiliar < _WEATHER_CHANGE_FRAMES or not stop_learning():
                 return Verdict(distrust)
             self._change_weather(name)
+            busy = False
         history.unfamiliar = 0
         if history.waited < settings.learn_every or (settings.guard and camera.standing(look)):
             return Verdict(distrust)

@@ -88,7 +88,7 @@ class Bag:
         """Every message in time order, serialised for ROS 2."""
         with self._reading():
             for connection, time, raw in self._reader.messages():
-                cdr = raw if self._reader.is2 else self._reader.typestore.ros1_to_cdr(raw, connection.msgtype)
+                cdr = raw if self._reader.is2 else self.ros2_types.ros1_to_cdr(raw, connection.msgtype)
                 yield connection, time, bytes(cdr)
 
     def messages(self, topic: str, start: int | None = None, stop: int | None = None) -> Iterator[tuple[int, Any]]:

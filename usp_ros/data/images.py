@@ -17,8 +17,8 @@ MAX_SIDE = 8192
 SUFFIXES = {".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff", ".webp", ".ppm", ".pgm"}
 _FORMATS = ["PNG", "JPEG", "BMP", "TIFF", "WEBP", "PPM"]
 
-# MAX_SIDE is the stricter check, and ours names the size.
-warnings.simplefilter("ignore", Image.DecompressionBombWarning)
+# A bad file gets one message of ours, not a stream of theirs at the camera's rate.
+warnings.filterwarnings("ignore", module="PIL")
 cv2.utils.logging.setLogLevel(cv2.utils.logging.LOG_LEVEL_SILENT)
 
 

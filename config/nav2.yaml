@@ -1,0 +1,42 @@
+# The semantic segmentation layer (github.com/kiwicampus/semantic_segmentation_layer) on this node's outputs,
+# for the 19 Cityscapes classes. Merge it into your Nav2 parameters, and add the layer to the costmap's `plugins`.
+# The layer needs every class listed, and vision_msgs installed where the node runs.
+local_costmap:
+  local_costmap:
+    ros__parameters:
+      semantic_segmentation_layer:
+        plugin: semantic_segmentation_layer::SemanticSegmentationLayer
+        enabled: true
+        observation_sources: camera
+        camera:
+          segmentation_topic: /usp/camera/mask
+          confidence_topic: /usp/camera/confidence
+          labels_topic: /usp/label_info
+          # Yours: a cloud with one point for each pixel of the camera, and the same stamps.
+          pointcloud_topic: /camera/depth/points
+          min_obstacle_distance: 0.5
+          max_obstacle_distance: 15.0
+          tile_map_decay_time: 2.0
+          class_types: [free, avoid, obstacle]
+          free:
+            classes: [road, sky]
+            base_cost: 0
+            max_cost: 0
+            mark_confidence: 0
+            samples_to_max_cost: 0
+            dominant_priority: false
+          avoid:
+            classes: [sidewalk, terrain]
+            base_cost: 100
+            max_cost: 220
+            mark_confidence: 150
+            samples_to_max_cost: 3
+            dominant_priority: false
+          obstacle:
+            classes: [building, wall, fence, pole, traffic light, traffic sign, vegetation, person, rider, car, truck,
+                      bus, train, motorcycle, bicycle]
+            base_cost: 254
+            max_cost: 254
+            mark_confidence: 0
+            samples_to_max_cost: 0
+            dominant_priority: true

@@ -1,0 +1,91 @@
+import importlib.util
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from usp_ros.adapt.adapter import Adapter, load_network
+from usp_ros.cli.main import main
+from usp_ros.data.demo_drive import demo_dataset
+from usp_ros.ros.environment import go_private
+from usp_ros.runtime.process import tune
+from usp_ros.settings import resolve
+
+os.environ["HF_HUB_OFFLINE"] = "1"
+tune()
+if importlib.util.find_spec("rclpy"):
+    go_private()
+
+
+@pytest.fixture(scope="session")
+def network():
+    return load_network(resolve({"model": "demo", "device": "cpu"}))
+
+
+@pytest.fixture
+def make_adapter(network):
+    def make(cameras=("camera",), ignore=None, **chosen):
+        return Adapter(network, resolve({"model": "demo", **chosen}), cameras, ignore)
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def drives():
+    """24 frames of each of the demo's conditions."""
+    return {drive.condition: list(drive.frames()) for drive in demo_dataset(24).drives}
+
+
+@pytest.fixture(scope="session")
+def fog(drives):
+    return [frame.image for frame in drives["fog"]]
+
+
+@pytest.fixture(scope="session")
+def acdc(tmp_path_factory, drives):
+    """The demo drive in ACDC's layout, six frames a condition."""
+    from helpers import write_acdc
+
+    return write_acdc(tmp_path_factory.mktemp("acdc"), {name: drives[name][:6] for name in ("night", "fog")})
+
+
+@pytest.fixture(scope="session")
+def camvid():
+    if not os.environ.get("USP_TEST_DATA"):
+        pytest.skip("USP_TEST_DATA does not name a folder with the CamVid drives and their model")
+    return Path(os.environ["USP_TEST_DATA"])
+
+
+@pytest.fixture(scope="session")
+def camvid_drives(camvid, tmp_path_factory):
+    out = tmp_path_factory.mktemp("drives")
+    subprocess.run([sys.executable, camvid / "tools" / "make_drives.py", out, "--every", "3"], check=True)
+    return out
+
+
+@pytest.fixture
+def usp(capsys, tmp_path, monkeypatch):
+    """Run a command in this process. Returns what it printed, or with `fails`, its one message."""
+    monkeypatch.chdir(tmp_path)
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+
+    def run(*words, fails=False):
+        with pytest.raises(SystemExit) as end:
+            main([str(word) for word in words])
+        assert bool(end.value.code) == fails, end.value.code
+        return str(end.value.code) if fails else capsys.readouterr().out
+
+    yield run
+    for number, handler in handlers.items():
+        signal.signal(number, handler)
+
+
+@pytest.fixture(scope="module")
+def tool():
+    from usp_ros.ros.session import open_tool
+
+    with open_tool("test") as opened:
+        yield opened

@@ -1,0 +1,54 @@
+import sys
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+
+from usp_ros.bench.metrics import Confusion
+
+ROOT = Path(__file__).resolve().parents[1]
+USP = [sys.executable, "-c", "import sys; sys.path.remove(''); from usp_ros.cli.main import main; main()"]
+
+
+def save(path, pixels):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    Image.fromarray(np.asarray(pixels, np.uint8)).save(path)
+    return path
+
+
+def write_acdc(root, drives):
+    for condition, frames in drives.items():
+        for index, frame in enumerate(frames):
+            stem = f"{condition}/train/GOPR0001/GOPR0001_frame_{index:06d}"
+            save(root / f"rgb_anon/{stem}_rgb_anon.png", frame.image)
+            save(root / f"gt/{stem}_gt_labelTrainIds.png", frame.label)
+    return root
+
+
+def predict(adapter, image, camera="camera", **options):
+    return adapter.predict({camera: image}, **options)[0]
+
+
+def drive(adapter, images, camera="camera"):
+    """Predict and learn in lockstep; returns the predictions."""
+    predictions = []
+    for image in images:
+        predictions.append(predict(adapter, image, camera))
+        adapter.follow_up(predictions[-1])
+    return predictions
+
+
+def miou(adapter, frames):
+    confusion = Confusion(adapter.network.checkpoint.labels)
+    for prediction, frame in zip(drive(adapter, [frame.image for frame in frames]), frames, strict=True):
+        confusion.add(prediction.mask, frame.label)
+    return confusion.scores()["miou"]
+
+
+def copy_of(tensors):
+    return {name: tensor.detach().clone() for name, tensor in tensors.items()}
+
+
+def same(first, second):
+    return first.keys() == second.keys() and all(torch.equal(first[name], second[name]) for name in first)

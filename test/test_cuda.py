@@ -1,0 +1,90 @@
+"""`make gpu-check` runs these. They need no ROS."""
+
+import threading
+
+import numpy as np
+import pytest
+import torch
+from helpers import drive, miou, predict
+from test_worker import Recording
+
+from usp_ros.adapt import state
+from usp_ros.adapt.adapter import Adapter, load_network
+from usp_ros.model.checkpoint import relative_error
+from usp_ros.model.device import network_input, upload
+from usp_ros.render import PICTURES, Painter
+from usp_ros.runtime.worker import Worker
+from usp_ros.settings import METHOD_VALUES, resolve
+
+pytestmark = [pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")]
+
+
+def on_gpu(graphs=True, **chosen):
+    settings = resolve({"model": "demo", "device": "cuda", **chosen})
+    network = load_network(settings)
+    if not graphs:
+        network.capture = network.graphs.capture = None
+    return Adapter(network, settings)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+def test_it_adapts_as_the_cpu_does(make_adapter, drives, precision):
+    adapter = on_gpu(precision=precision)
+    assert miou(adapter, drives["fog"]) == pytest.approx(miou(make_adapter(), drives["fog"]), abs=3)
+    assert adapter.graphs.captured and adapter.network.graphs.captured and not adapter.counts
+
+
+@pytest.mark.parametrize("method", METHOD_VALUES)
+def test_every_method_runs(fog, method):
+    assert all(prediction.finite for prediction in drive(on_gpu(method=method), fog[:3]))
+
+
+def test_graphs_survive_a_reset_a_load_and_a_new_size(fog, tmp_path):
+    results = []
+    for adapter in (on_gpu(precision="fp32"), on_gpu(graphs=False, precision="fp32")):
+        drive(adapter, fog[:4])
+        state.write(state.capture(adapter), adapter.network.checkpoint, tmp_path / "state")
+        adapter.reset()
+        after_reset = drive(adapter, fog[:3])[-1]
+        state.restore(adapter, state.read(tmp_path / "state", adapter.network.checkpoint))
+        results.append([after_reset, *drive(adapter, [fog[4], fog[5][:160, :300], fog[6]])])
+    assert all(relative_error(a.logits, b.logits) < 0.02 for a, b in zip(*results, strict=True))
+
+
+def test_the_host_does_not_wait_inside_predict_or_a_step(fog):
+    adapter = on_gpu(graphs=False)
+    sample = drive(adapter, fog[:2])[-1].sample
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        with torch.no_grad():
+            image = network_input(upload(fog[2], adapter.network.device), (160, 96))
+            adapter.method.predict(image, ["camera"], sample.hint)
+        adapter.method.learn(sample, None)
+        drift = adapter.guard.drift()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert drift > 0
+
+
+def test_pictures_match_the_cpus(make_adapter, fog):
+    pictures = [
+        Painter(adapter.network.checkpoint.labels, adapter.network.device).paint(predict(adapter, fog[0]), PICTURES)
+        for adapter in (on_gpu(), make_adapter())
+    ]
+    assert all(np.abs(pictures[0][name].astype(float) - cpu).mean() < 3 for name, cpu in pictures[1].items())
+
+
+def test_the_worker_and_the_learner_have_their_own_streams(fog):
+    adapter, transport, streams = on_gpu(), Recording(), {}
+    for name in ("predict", "learn"):
+
+        def noted(*arguments, original=getattr(adapter, name)):
+            streams[threading.current_thread().name[:6]] = torch.cuda.current_stream().priority
+            return original(*arguments)
+
+        setattr(adapter, name, noted)
+    worker = Worker(adapter, transport, shed_learning=True, min_learning_share=0.1)
+    for image in fog:
+        transport.send(worker, image)
+    worker.stop()
+    assert not worker.failure and adapter.revision and streams["worker"] < streams["learne"]

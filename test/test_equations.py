@@ -1,0 +1,134 @@
+"""Each equation against values worked out by hand."""
+
+import colorsys
+import math
+
+import pytest
+import torch
+from helpers import copy_of, predict
+
+from usp_ros.adapt import losses, views
+from usp_ros.adapt.method import prompt_of, under
+from usp_ros.adapt.prompt import ConvPrompt, drop
+from usp_ros.adapt.tone import TonePrompt
+from usp_ros.model.masks import entropy
+from usp_ros.settings import resolve
+
+
+def row(*pixels):
+    """One image row from its pixels' channel values."""
+    return torch.tensor(pixels, dtype=torch.float32).T[None, :, None]
+
+
+def test_entropy_is_shannon_over_ln_classes():
+    logits = row([0.25] * 4, [0.5, 0.5, 1e-30, 1e-30], [1, 1e-30, 1e-30, 1e-30], [0.5, 0.25, 0.125, 0.125]).log()
+    assert entropy(logits).flatten().tolist() == pytest.approx([1, 0.5, 0, 0.875], abs=1e-6)
+
+
+@pytest.mark.parametrize(("size", "count"), [("S", 5163), ("M", 42123), ("L", 152875), ("H", 280363)])
+def test_prompt_sizes(network, size, count):
+    assert sum(t.numel() for t in ConvPrompt(network, size, False).initial(torch.Generator()).values()) == count
+
+
+def test_eq_2_reads_entropy_as_the_fourth_channel(network):
+    prompt = ConvPrompt(network, "S", zero_start=False)
+    weights = {name: torch.zeros_like(t) for name, t in prompt.initial(torch.Generator()).items()}
+    for layer, source in enumerate([3, 0, 0, 0]):
+        weights[f"{layer}.weight"][0, source, 1, 1] = 1
+    result = prompt(weights, torch.rand(1, 3, 1, 2), row([1.0], [0.0]))
+    assert torch.allclose(result, row([1 / (1 + math.exp(-1)), 0.5, 0.5], [0.5] * 3))
+
+
+def test_eq_3_and_4_drop_only_strong_values_in_unlucky_pixels():
+    prompt = row([0.9, 0.5, 0.86], [0.9, 0.5, 0.86])
+    assert torch.equal(drop(prompt, torch.tensor([[0.2, 0.7]]), 0.5, 0.85), row([0.9, 0.5, 0.86], [0, 0.5, 0]))
+
+
+def test_eq_5_the_mask_comes_from_the_prompted_image(make_adapter, network, fog):
+    prediction = predict(make_adapter(preset="paper"), fog[0])
+    plain = network.normalise(prediction.sample.image)
+    assert 0.3 < prediction.prompt.mean() < 0.7
+    assert torch.equal(prediction.logits, network.source(plain + prediction.prompt).logits)
+    assert torch.equal(prediction.sample.hint, entropy(network.source(plain).logits))
+
+
+def test_eq_6_to_8_and_adams_first_step(make_adapter, fog):
+    """Adam's first step moves a weight by the whole rate, so the averages' shares can be read off."""
+    adapter = make_adapter(preset="paper", scales="1.0", learning_rate=0.01, prompt_learning_rate=1.0)
+    method, prediction = adapter.method, predict(adapter, fog[0])
+    prediction.sample.hint.fill_(0.4)
+    before = copy_of(method.student)
+    adapter.follow_up(prediction)
+
+    def moved(tensors, name):
+        return (tensors[name] - before[name]).abs().max().item()
+
+    assert moved(method.student, "head.classify.bias") == pytest.approx(0.01, rel=1e-3)
+    assert moved(method.teacher, "head.classify.bias") == pytest.approx(0.01 * (1 - 0.99), rel=1e-2)
+    assert moved(method.student, prompt_of("camera") + "5.bias") == pytest.approx(1.0 * 0.01 * 0.4, rel=1e-2)
+
+
+def test_the_pull_takes_back_its_share_of_a_step(make_adapter, fog):
+    adapter = make_adapter(source_pull=0.25, prompt_pull=0.5)
+    adapter.follow_up(predict(adapter, fog[0]))
+    method = adapter.method
+    step = method.student["head.classify.bias"] - method.initial["head.classify.bias"]
+    assert step.abs().max().item() == pytest.approx(0.75 * 6e-5, rel=1e-2)
+    assert under(prompt_of("camera"), method.student)["strengths"].abs().max().item() == pytest.approx(0.03, rel=1e-2)
+
+
+def test_eq_9_counts_confident_valid_pixels():
+    student = row([0.5, 0.5], [0.1, 0.9], [0.75, 0.25], [0.5, 0.5]).log()
+    teacher = row([0.9, 0.1], [0.6, 0.4], [0.2, 0.8], [1, 0])
+    loss = losses.consistency(student, teacher, row([1], [1], [1], [0]), threshold=0.69)
+    assert loss.item() == pytest.approx((math.log(2) + math.log(4)) / 4)
+
+
+def test_statistics_loss():
+    # Every second column is read: channel 0 has mean 2 and deviation 1, channel 1 mean 0 and deviation e.
+    features = torch.tensor([[1, -math.e], [9, 9], [3, math.e], [9, 9]]).repeat(500, 1)[None, None]
+    ones = torch.ones(1, 1, 1, 2000)
+    loss = losses.statistics(features, ones, ones, torch.zeros(2), match_classes=False)
+    assert loss.item() == pytest.approx((2**2 + 1**2) / 2, rel=1e-4)
+
+
+def test_class_matching_explains_content_but_not_weather():
+    means, crowded = torch.tensor([[1.0, 0], [-1, 0]]), torch.tensor([0.9, 0.1])
+    # Ridge leaves 0.04 / (0.36 + 0.04) of the mean's 0.8.
+    assert losses.closest_mix(crowded, means).tolist() == pytest.approx([0.54, 0.46], abs=1e-4)
+    foggy = means + torch.tensor([0, 2.0])
+    assert (losses.closest_mix(crowded, foggy) @ foggy)[1].item() == pytest.approx(2)
+
+
+def test_tone_prompt_starts_at_zero_and_undoes_haze_and_specks(network):
+    prompt, hint = TonePrompt(network), torch.rand(1, 1, 9, 12)
+    clear = torch.zeros(1, 3, 120, 160)
+    clear[..., 40:80, 60:100] = 0.8
+    weights = prompt.initial(torch.Generator())
+    assert not prompt(weights, clear, hint).any()
+    spoiled = 0.4 * clear + 0.6
+    spoiled[..., 20:100, 20] = 1
+    weights["strengths"][[0, 2], 0] = 1
+    assert torch.allclose(spoiled + prompt(weights, spoiled, hint) * network.std, clear, atol=1e-5)
+
+
+def test_colour_views():
+    image = row([0.8, 0.4, 0.2], [0.1, 0.9, 0.5], [0.3, 0.2, 0.7], [0.5, 0.5, 0.5])
+    assert torch.allclose(views.brightness(image, -0.5), (image - 16 / 255))
+    assert torch.allclose(views.contrast(image, -1), image / 2)
+    hsv = [colorsys.rgb_to_hsv(*pixel) for pixel in image[0, :, 0].T.tolist()]
+    assert torch.allclose(views.hue(image, -1), row(*(colorsys.hsv_to_rgb((h - 0.1) % 1, s, v) for h, s, v in hsv)))
+    richer = row(*(colorsys.hsv_to_rgb(h, min(1, 1.5 * s), v) for h, s, v in hsv))
+    assert torch.allclose(views.saturation(image, 1), richer, atol=1e-6)
+
+
+def test_the_papers_six_scales_are_averaged():
+    widths = []
+
+    def segment(view):
+        widths.append(view.shape[3])
+        return row([1.0, 0] if len(widths) <= 2 else [0, 1.0]) * 50
+
+    mean = views.mean(views.view_probabilities(segment, torch.rand(1, 3, 64, 100), resolve({"preset": "paper"}).scales))
+    assert widths == [50, 75, 100, 125, 150, 175]
+    assert mean[0, :, 5, 5].tolist() == pytest.approx([1 / 3, 2 / 3])

@@ -1,0 +1,163 @@
+import html.parser
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from helpers import ROOT, save
+
+from usp_ros.bench import evaluate
+from usp_ros.bench.experiment import load_experiment
+from usp_ros.bench.metrics import Confusion, percentiles
+from usp_ros.bench.published import published
+from usp_ros.data.drive import Dataset, Drive
+from usp_ros.errors import SettingError
+from usp_ros.settings import resolve
+
+EXPERIMENTS = ROOT / "config" / "experiments"
+ACDC = Dataset("acdc", "train", [Drive(name, 400, iter, True) for name in ("fog", "night", "rain", "snow")])
+PAPER = {"preset": "paper", "size": "960x540"}
+
+
+def scores(path):
+    return [
+        (row["round"], row["condition"], row["frames"], row["miou"]) for row in json.loads(path.read_text())["results"]
+    ]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_scores_match_torchmetrics(seed):
+    functional = pytest.importorskip("torchmetrics.functional.classification")
+    rng = np.random.default_rng(seed)
+    labels = rng.choice([0, 1, 2, 5, 255], (3, 30, 40)).astype(np.uint8)
+    masks = np.where((rng.random(labels.shape) < 0.6) & (labels != 255), labels, rng.choice([0, 2, 3], labels.shape))
+    confusion = Confusion(list("abcdefg"))
+    for mask, label in zip(masks.astype(np.uint8), labels, strict=True):
+        confusion.add(mask, label)
+    ours, pair = confusion.scores(), (torch.tensor(masks).long(), torch.tensor(labels).long(), 7)
+    iou = 100 * functional.multiclass_jaccard_index(*pair, average=None, ignore_index=255)[[0, 1, 2, 3, 5]]
+    recall = 100 * functional.multiclass_recall(*pair, average=None, ignore_index=255)[[0, 1, 2, 5]]
+    assert ours["class_iou"] == pytest.approx(dict(zip("abcdf", iou.tolist(), strict=True)), abs=1e-4)
+    assert (ours["miou"], ours["macc"]) == pytest.approx((iou.mean().item(), recall.mean().item()), abs=1e-4)
+
+
+def test_a_p99_needs_100_samples():
+    assert percentiles([1.0] * 99)["p99_ms"] is None and percentiles([1.0] * 100)["p99_ms"] == 1000
+
+
+def test_a_killed_run_resumes_to_the_same_scores(usp, acdc, tmp_path, monkeypatch):
+    command = ["evaluate", acdc, "--model", "demo", "--rounds", 2, "--conditions", "night,fog", "--json"]
+    usp(*command, "unbroken.json")
+    assert [row[:3] for row in scores(tmp_path / "unbroken.json")] == [
+        (n, c, 6) for n in (1, 2) for c in ("night", "fog")
+    ]
+    driven, score_drive = [], evaluate._score_drive
+
+    def killed_once(adapter, drive, *rest, **more):
+        driven.append(drive.condition)
+        if len(driven) == 3:
+            raise KeyboardInterrupt
+        return score_drive(adapter, drive, *rest, **more)
+
+    monkeypatch.setattr(evaluate, "_score_drive", killed_once)
+    usp(*command, "resumed.json", fails=True)
+    assert "other data or settings" in usp(*command, "resumed.json", "--set", "seed=1", fails=True)
+    for _ in range(2):
+        usp(*command, "resumed.json")
+    assert driven == ["night", "fog", "night", "night", "fog"]
+    assert scores(tmp_path / "resumed.json") == scores(tmp_path / "unbroken.json")
+    assert not list(tmp_path.glob("*.progress"))
+
+
+def test_a_result_is_not_reused_for_changed_files(usp, acdc, tmp_path):
+    command = ["evaluate", shutil.copytree(acdc, tmp_path / "data"), "--model", "demo", "--json", "out.json"]
+    before = usp(*command)
+    save(next(tmp_path.glob("data/gt/fog/**/*.png")), np.zeros((192, 320)))
+    assert usp(*command) != before
+    save(next(tmp_path.glob("data/gt/fog/**/*.png")), np.full((192, 320), 26))
+    assert "class 26" in usp(*command, fails=True)
+
+
+def test_reset_between_is_each_condition_alone(usp, acdc, tmp_path):
+    common = ["evaluate", acdc, "--model", "demo", "--preset", "paper", "--size", "64x64", "--json"]
+    usp(*common, "both.json", "--reset-between")
+    usp(*common, "alone.json", "--conditions", "night")
+    assert scores(tmp_path / "both.json")[1] == scores(tmp_path / "alone.json")[0]
+
+
+def test_an_experiment_runs_from_one_command(usp, acdc, tmp_path):
+    out = usp("evaluate", acdc, "--experiment", EXPERIMENTS / "components.yaml", "--model", "demo", "--size", "64x32")
+    results = [json.loads(path.read_text()) for path in sorted(tmp_path.glob("results/components/*.json"))]
+    assert len({result["mean_miou"] for result in results}) >= 3 and len(results) == 6
+    assert all(result["name"] in out and result["results"][0]["published_miou"] is None for result in results)
+
+
+@pytest.mark.parametrize("path", sorted(EXPERIMENTS.iterdir()), ids=lambda path: path.stem)
+def test_experiments_pin_the_papers_setting(path):
+    experiment = load_experiment(path, {})
+    assert {(run.preset, run.size, run.guard) for run in experiment.runs.values()} == {("paper", "960x540", False)}
+    if path.stem in ("single_condition", "three_rounds", "components", "prompt_sizes", "augmentations"):
+        dataset, protocol = ACDC.select(experiment.conditions), experiment.protocol
+        for settings in experiment.runs.values():
+            assert all(published(settings, dataset, protocol.rounds, protocol.reset_between))
+
+
+@pytest.mark.parametrize(
+    ("text", "reason"),
+    [
+        ("runs:\n  a: {}\n  a: {seed: 1}", "given twice"),
+        ("round: 3\nruns: {a: }", "did you mean 'rounds'"),
+        ("runs: {a: {learning_rte: 1}}", "did you mean 'learning_rate'"),
+        ("runs: [a]", "name: value"),
+        ("runs: {A b: , a-b: }", "share a file"),
+        ("", "no runs"),
+    ],
+)
+def test_a_wrong_experiment_file_is_explained(tmp_path, text, reason):
+    (tmp_path / "x.yaml").write_text(text)
+    with pytest.raises(SettingError, match=reason):
+        load_experiment(tmp_path / "x.yaml", {})
+
+
+def test_the_papers_figures_stand_only_beside_the_papers_run():
+    assert published(resolve(PAPER), ACDC, 1, True) == [73.2, 44.9, 66.4, 63.2]
+    assert published(resolve(PAPER), ACDC, 3, False)[:2] == [74.2, 44.6]
+    for change in ({"preset": "realtime"}, {"size": "auto"}, {"model": "demo"}, {"learning_rate": 1e-5}):
+        assert not any(published(resolve(PAPER | change), ACDC, 1, True))
+    for data in (Dataset("acdc", "val", ACDC.drives), Dataset("acdc", "train", [Drive("fog", 171, iter, True)])):
+        assert not any(published(resolve(PAPER), data, 1, True))
+
+
+def test_the_report_is_self_contained_and_names_stay_text(usp, acdc, tmp_path):
+    usp("evaluate", acdc, "--model", "demo", "--json", "run.json")
+    name, result = '<script>alert("$x^$")</script>', json.loads((tmp_path / "run.json").read_text())
+    result["name"] = result["results"][0]["condition"] = name
+    result["results"][0]["class_iou"][name] = 1.0
+    result["results"][0]["strip"]["frame"] = f'">{name}'
+    (tmp_path / "run.json").write_text(json.dumps(result))
+    usp("report", "run.json", Path(__file__).with_name("stored") / "result_v1.json")
+    tags, texts, parser = [], [], html.parser.HTMLParser()
+    parser.handle_starttag, parser.handle_data = lambda *tag: tags.append(tag), texts.append
+    parser.feed((tmp_path / "report.html").read_text())
+    kinds = [kind for kind, _ in tags]
+    assert "script" not in kinds and name in texts and "stored" in texts
+    assert (kinds.count("svg"), kinds.count("img")) == (4, 18)
+    links = [value for _, pairs in tags for key, value in pairs if key.endswith(("src", "href"))]
+    assert all(link.startswith(("data:", "#")) for link in links)
+
+
+@pytest.mark.parametrize("text", ["", "[]", '{"results": [{}]}', '{"format_version": 2}'])
+def test_the_report_names_a_file_that_it_cannot_use(usp, tmp_path, text):
+    (tmp_path / "bad.json").write_text(text)
+    assert "bad.json" in usp("report", "bad.json", fails=True)
+
+
+def test_on_real_frames_frozen_scores_as_known_and_the_default_gains(usp, camvid, camvid_drives, tmp_path):
+    for data, known, gain in (([camvid_drives, "--conditions", "fog"], 19.9, 12), ([camvid / "camvid/dusk"], 41.9, 1)):
+        command = ["evaluate", *data, "--model", camvid / "segformer-b0-camvid"]
+        usp(*command, "--method", "source", "--json", "frozen.json")
+        usp(*command, "--json", "adapted.json")
+        frozen, adapted = (scores(tmp_path / name)[0][3] for name in ("frozen.json", "adapted.json"))
+        assert frozen == pytest.approx(known, abs=0.3) and adapted > frozen + gain

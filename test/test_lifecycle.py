@@ -1,0 +1,162 @@
+"""Nodes that start, stop and fail."""
+
+import os
+import signal
+import subprocess
+import sys
+
+import numpy as np
+import psutil
+import pytest
+from helpers import save
+from rclpy.qos import ReliabilityPolicy
+from ros_helpers import BEST_EFFORT, RunningNode, header, pixels
+from sensor_msgs.msg import Image
+
+from usp_ros.data.bag_reader import Bag
+from usp_ros.ros.messages import image_message
+
+pytestmark = pytest.mark.ros
+
+
+def patched(code):
+    """The real command, with a fault put in first."""
+    return [sys.executable, "-c", f"{code}\nfrom usp_ros.cli.main import main; main()"]
+
+
+def test_transitions_repeat_without_leaking(tool, tmp_path, fog):
+    with RunningNode(tool, tmp_path, autostart=False) as node:
+        assert not node.transition("activate") and "not configured" in node.call("reset").message
+        node.set("model", "/no/such/model")
+        assert not node.transition("configure") and "/no/such/model" in node.log
+        node.set("model", "demo")
+        process, held = psutil.Process(node.process.pid), []
+        for preset in ("realtime", "paper", "realtime", "realtime"):
+            node.set("preset", preset)
+            assert node.transition("configure") and node.transition("activate") and not node.transition("cleanup")
+            assert tool.get_parameter(node.name, "prompt").string_value == {"paper": "M", "realtime": "tone"}[preset]
+            assert node.start_camera().send(fog[0])[0].preset == preset
+            assert node.transition("deactivate")
+            node.until(lambda: not node.camera.get_subscription_count())
+            assert node.transition("cleanup")
+            node.until(lambda: not tool.node.count_publishers(f"{node.name}/camera/mask"))
+            held.append((process.num_threads(), process.num_fds()))
+        assert held[-1] == held[1]
+
+
+@pytest.mark.parametrize("busy_in", ["predict", "learn"])
+def test_ctrl_c_exits_cleanly_in_the_middle_of_long_work(tool, tmp_path, fog, busy_in):
+    forever = f"""
+import torch
+from usp_ros.adapt.adapter import Adapter
+def forever(*_):
+    print("at work", flush=True)
+    while True:
+        torch.ones(999, 999) @ torch.ones(999, 999)
+Adapter.{busy_in} = forever"""
+    with RunningNode(tool, tmp_path, command=patched(forever)) as node:
+        node.start_camera().camera.publish(image_message(header(), fog[0]))
+        node.until(lambda: "at work" in node.log)
+        for _ in range(2):
+            node.process.send_signal(signal.SIGINT)
+        assert node.process.wait(5) == 0 and "Traceback" not in node.log
+
+
+def test_a_stuck_and_then_a_dead_worker_are_errors_and_it_can_be_restarted(tool, tmp_path, fog):
+    faults = """
+import os, time
+from usp_ros.adapt.adapter import Adapter
+predict = Adapter.predict
+def faulty(self, frames):
+    if frames["camera"].shape[0] == 50:
+        while not os.path.exists("die"):
+            time.sleep(0.05)
+        raise ValueError("a bug")
+    return predict(self, frames)
+Adapter.predict = faulty"""
+    with RunningNode(tool, tmp_path, command=patched(faults)) as node:
+        node.start_camera().send(fog[0])
+        node.camera.publish(image_message(header(), fog[0][:50]))
+        node.health("worker", "stuck")
+        (tmp_path / "die").touch()
+        node.health("worker", "dead (ValueError: a bug)")
+        assert not node.call("reset").success
+        assert node.transition("deactivate") and node.transition("activate")
+        assert node.start_camera().send(fog[1])[0].trusted
+
+
+@pytest.mark.parametrize(
+    ("parameters", "message"),
+    [
+        ({"learnig_rate": 0.1}, "did you mean 'learning_rate'"),
+        ({"model": "some/hub-name"}, "model:=FOLDER"),
+        ({"qos_overrides./nowhere.publisher.depth": 1}, "no setting 'qos_overrides./nowhere"),
+    ],
+)
+def test_a_failed_start_is_one_message(tool, tmp_path, parameters, message):
+    with RunningNode(tool, tmp_path, **parameters) as node:
+        assert node.process.wait(60) == 1
+        assert node.log.count(message) == 1 and "Traceback" not in node.log
+
+
+def test_two_cameras_with_a_bonnet_remapping_overrides_and_a_recording(tool, tmp_path, fog):
+    parameters = {
+        "cameras": ["camera", "rear"],
+        "rear.ignore_mask": str(save(tmp_path / "bonnet.png", [[0], [255]])),
+        "qos_overrides./rear_mask.publisher.reliability": "best_effort",
+        "record": str(tmp_path / "recorded"),
+    }
+    remap = ["-r", "/rear/image_raw:=/back", "-r", "~/rear/mask:=/rear_mask"]
+    with RunningNode(tool, tmp_path, remap, **parameters) as node:
+        status, mask = node.start_camera().send(fog[0])
+        (offered,) = tool.node.get_publishers_info_by_topic("/rear_mask")
+        assert offered.qos_profile.reliability == ReliabilityPolicy.BEST_EFFORT
+        rear = node.listen("/rear_mask", Image, BEST_EFFORT)
+        node.start_camera(topic="/back").camera.publish(image_message(header(), fog[1]))
+        ignored = pixels(node.until(lambda: rear)[0]) == 255
+        assert ignored[96:].all() and not ignored[:96].any() and 255 not in mask
+    (path,) = (tmp_path / "recorded").iterdir()
+    with Bag(path) as bag:
+        assert list(path.glob("*.mcap")) and bag.count(node.topic) == bag.count("/back") == 1
+        assert np.array_equal(pixels(next(bag.messages(f"{node.name}/camera/mask"))[1]), mask)
+        assert next(bag.messages(f"{node.name}/camera/status"))[1].mean_entropy == status.mean_entropy
+
+
+def test_periodic_save_then_resume(tool, tmp_path, fog):
+    file = tmp_path / "state" / "state.safetensors"
+    with RunningNode(tool, tmp_path, resume=True, shed_learning=False) as node:
+        node.start_camera()
+        for image in fog[:4]:
+            node.send(image)
+        node.set("mode", "frozen")
+        _, before = node.send(fog[5])
+        node.set("save_period", 0.1)
+        node.until(file.exists)
+        assert "starting from the source" in node.log
+    with RunningNode(tool, tmp_path, resume=True, mode="frozen") as node:
+        status, after = node.start_camera().send(fog[5])
+        assert np.array_equal(before, after) and status.model_revision > 4
+
+
+def test_1080p_arrives_from_a_reliable_camera_with_no_profile(tool, tmp_path):
+    with RunningNode(tool, tmp_path) as node:
+        camera = f"""
+import numpy, rclpy, time
+from sensor_msgs.msg import Image
+from std_msgs.msg import Header
+from usp_ros.ros.messages import image_message
+rclpy.init()
+node = rclpy.create_node("plain_camera")
+publisher = node.create_publisher(Image, "{node.topic}", 5)
+for _ in range(200):
+    publisher.publish(image_message(Header(), numpy.zeros((1080, 1920, 3), "uint8")))
+    time.sleep(0.3)
+"""
+        plain = {name: value for name, value in os.environ.items() if not name.endswith("PROFILES_FILE")}
+        process = subprocess.Popen([sys.executable, "-c", camera], env=plain, cwd=tmp_path)
+        try:
+            node.until(lambda: len(node.heard["camera/mask"]) >= 3)
+        finally:
+            process.terminate()
+            process.wait()
+        assert node.heard["camera/mask"][0].width == 1920

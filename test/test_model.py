@@ -1,0 +1,126 @@
+import json
+
+import pytest
+import torch
+import torch.nn.functional as F
+from safetensors.torch import load_file
+from transformers import SegformerConfig, SegformerForSemanticSegmentation, SegformerModel
+
+from usp_ros.errors import ModelError
+from usp_ros.model import kernels
+from usp_ros.model.checkpoint import from_stock, load_checkpoint, relative_error, stock_tensors
+from usp_ros.model.device import choose_device, input_size
+from usp_ros.model.masks import full_mask
+from usp_ros.model.network import Network
+
+
+def small_config(**changes):
+    shape = {"depths": [1, 2, 1, 1], "hidden_sizes": [8, 16, 20, 32], "decoder_hidden_size": 24}
+    return SegformerConfig(**shape, id2label=dict(enumerate(["mud", "rock", "grass"])), **changes)
+
+
+def stock_model(**changes):
+    """Every tensor is random: the usual zero biases and unit statistics would hide a wrong fold."""
+    torch.manual_seed(0)
+    model = SegformerForSemanticSegmentation(small_config(**changes)).eval()
+    for name, tensor in model.state_dict().items():
+        if tensor.is_floating_point():
+            tensor.add_(0.2 * (torch.rand_like if "running_var" in name else torch.randn_like)(tensor))
+    return model
+
+
+@pytest.mark.parametrize("size", [(64, 64), (67, 101), (135, 33)])
+@pytest.mark.parametrize("activation", ["gelu", "relu"])
+def test_logits_and_gradients_match_transformers(size, activation):
+    stock = stock_model(hidden_act=activation)
+    network = Network(from_stock("small", stock, {}), "cpu", "fp32")
+    images = torch.randn(2, 3, *size, requires_grad=True)
+    expected = stock(images).logits
+    assert relative_error(network.source(images.detach()).logits, expected.detach()) < 1e-4
+
+    weights = {name: t.clone().requires_grad_() for name, t in network.weights.items() if "running" not in name}
+    direction, theirs = torch.randn_like(expected), stock_tensors(stock)
+    ours = torch.autograd.grad(network.differentiable(weights)(images).logits, [images, *weights.values()], direction)
+    wanted = torch.autograd.grad(expected, [images, *(theirs[name] for name in weights)], direction)
+    for name, mine, other in zip(["images", *weights], ours, wanted, strict=True):
+        # Softmax ignores a key's bias, so that gradient is rounding noise on both sides.
+        assert name.endswith("key.bias") or relative_error(mine, other) < 1e-4, name
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_low_precision_stays_close(precision, monkeypatch):
+    monkeypatch.setattr(kernels, "_QUERY_TILE", 100)
+    stock, images = stock_model(), torch.randn(1, 3, 67, 101)
+    network = Network(from_stock("small", stock, {}), "cpu", precision)
+    assert relative_error(network.source(images).logits, stock(images).logits.detach()) < 0.05
+
+
+def test_renamed_and_reordered_modules_load_alike():
+    stock = stock_model()
+    before = from_stock("small", stock, {}).digest
+    for module in list(stock.modules()):
+        if module._modules and not isinstance(module, torch.nn.ModuleList):
+            children = dict(module._modules)
+            module._modules = {f"renamed{i}": child for i, child in enumerate(reversed(children.values()))}
+            module.__dict__.update(children)
+    assert not any("decode_head" in name for name in stock.state_dict())
+    assert from_stock("small", stock, {}).digest == before
+
+
+def test_broken_fused_kernels_give_way_to_plain_ones(monkeypatch, caplog):
+    checkpoint = from_stock("small", stock_model(), {})
+    assert type(Network(checkpoint, "cpu", "fp32").source.kernels) is kernels.OneDnnKernels
+    monkeypatch.setattr(kernels.OneDnnKernels, "linear", lambda _, x, weight, bias: F.linear(x, weight))
+    assert type(Network(checkpoint, "cpu", "fp32").source.kernels) is kernels.Kernels
+    assert "without oneDNN" in caplog.text
+
+
+def test_a_bin_checkpoint_brings_its_labels_and_normalisation(tmp_path):
+    original = from_stock("small", stock_model(), {})
+    original.export(tmp_path)
+    torch.save(load_file(tmp_path / "model.safetensors"), tmp_path / "pytorch_model.bin")
+    (tmp_path / "model.safetensors").unlink()
+    (tmp_path / "preprocessor_config.json").write_text(json.dumps({"image_mean": [0.1, 0.2, 0.3], "image_std": 0.5}))
+    loaded = load_checkpoint(str(tmp_path))
+    assert (loaded.digest, loaded.labels) == (original.digest, ["mud", "rock", "grass"])
+    assert torch.cat(loaded.normalisation).flatten().tolist() == pytest.approx([0.1, 0.2, 0.3, 0.5, 0.5, 0.5])
+
+
+def test_weights_are_never_made_up(tmp_path):
+    SegformerModel(small_config()).save_pretrained(tmp_path)
+    with pytest.raises(ModelError, match="would be random"):
+        load_checkpoint(str(tmp_path))
+    (tmp_path / "model.safetensors").write_bytes(b"half a download")
+    with pytest.raises(ModelError, match="--model FOLDER"):
+        load_checkpoint(str(tmp_path))
+    with pytest.raises(ModelError, match=r"not a folder with a config\.json"):
+        load_checkpoint(str(tmp_path / "absent"))
+
+
+def test_an_absent_gpu_is_named():
+    with pytest.raises(ModelError, match="cuda:99"):
+        choose_device("cuda:99")
+
+
+@pytest.mark.parametrize(
+    ("setting", "camera", "expected"),
+    [
+        ("auto", (1920, 1080), (960, 540)),
+        ("auto", (1440, 1440), (720, 720)),
+        ("auto", (480, 360), (480, 360)),
+        ("auto", (500, 2), (500, 32)),
+        ("960x540", (480, 360), (960, 540)),
+    ],
+)
+def test_input_size(setting, camera, expected):
+    assert input_size(setting, *camera) == expected
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_the_mask_is_bilinear_upsampling_then_argmax(seed):
+    """On noise, where every cell is contested, and at sizes that are no multiple of the logits'."""
+    torch.manual_seed(seed)
+    rows, columns, height, width = (int(torch.randint(1, top, ())) for top in (30, 30, 400, 400))
+    logits = torch.randn(1, (2, 19, 255)[seed % 3], rows, columns)
+    expected = F.interpolate(logits, (height, width), mode="bilinear")[0].argmax(0)
+    assert (full_mask(logits, height, width) == expected).float().mean() >= 0.9995

@@ -1,0 +1,117 @@
+"""`usp replay`, `usp score` and `usp demo` as processes, against a real node."""
+
+import json
+import signal
+import subprocess
+
+import cv2
+import pytest
+from helpers import USP
+from ros_helpers import BEST_EFFORT, RunningNode, pixels
+from rosgraph_msgs.msg import Clock
+from sensor_msgs.msg import CameraInfo, Image
+from std_msgs.msg import String
+
+from usp_ros.data.bag_writer import write_dataset
+from usp_ros.data.demo_drive import demo_dataset
+from usp_ros.data.drive import Dataset
+from usp_ros.ros.messages import image_message
+
+pytestmark = pytest.mark.ros
+
+
+@pytest.fixture(scope="module")
+def node(tool, tmp_path_factory):
+    with RunningNode(tool, tmp_path_factory.mktemp("node"), **{"camera.topic": None}) as running:
+        yield running
+
+
+@pytest.fixture(scope="module")
+def bags(tmp_path_factory):
+    folder, drive = tmp_path_factory.mktemp("bags"), demo_dataset(8).select(["fog", "night"])
+    write_dataset(drive, folder / "raw", fps=1000)
+    write_dataset(Dataset("demo", "", drive.drives, real_stamps=True), folder / "compressed", fps=10, codec="png")
+    return folder
+
+
+def run(tool, *words):
+    process = subprocess.Popen([*USP, *map(str, words)], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    try:
+        assert tool.spin_until(lambda: process.poll() is not None, 180)
+    finally:
+        process.kill()
+    return process.returncode, process.stdout.read()
+
+
+def test_with_no_node_replay_times_out_with_the_cause(tool, bags):
+    status, out = run(tool, "replay", bags / "raw", "--timeout", 1, "--to", "/nobody")
+    assert status == 1 and "no active node listened to /nobody" in out and "Traceback" not in out
+
+
+def test_lockstep_waits_for_the_node_and_skips_nothing(tool, node, bags):
+    clock, conditions = node.listen("/clock", Clock), node.listen("/drive/condition", String)
+    infos = node.listen("camera/camera_info", CameraInfo)
+    status, out = run(tool, "replay", bags / "raw", "--lockstep")
+    assert status == 0, out
+    masks = node.until(lambda: node.heard["camera/mask"][15:] and node.heard["camera/mask"])
+    assert [mask.header.stamp.nanosec for mask in masks] == [10**6 * index for index in range(16)]
+    assert not any(s.shedding or s.frames_skipped for s in node.heard["camera/status"])
+    assert [c.data for c in conditions] == ["fog", "night"] and clock[-1].clock == masks[-1].header.stamp and infos
+    assert tool.get_parameter(node.name, "shed_learning").bool_value
+
+
+def test_at_a_pace_beyond_the_node_frames_are_skipped_and_the_last_is_answered(tool, node, bags):
+    statuses = node.heard["camera/status"]
+    statuses.clear()
+    assert run(tool, "replay", bags / "raw", "--rate", 100)[0] == 0
+    node.until(lambda: statuses and statuses[-1].header.stamp.nanosec == 15 * 10**6)
+    assert len(statuses) < 16
+
+
+def test_a_looped_replay_ends_cleanly_on_ctrl_c(node, bags):
+    statuses = node.heard["camera/status"]
+    statuses.clear()
+    process = subprocess.Popen([*USP, "replay", bags / "raw", "--loop", "--lockstep"])
+    try:
+        node.until(lambda: len(statuses) > 20)
+    finally:
+        process.send_signal(signal.SIGINT)
+    assert process.wait(10) == 0 and statuses[16].header == statuses[0].header
+
+
+def test_the_live_node_scores_as_evaluate_does(tool, node, bags, usp, tmp_path):
+    assert node.call("reset").success
+    status, out = run(tool, "score", bags / "compressed", "--json", tmp_path / "live.json")
+    assert status == 0, out
+    usp("evaluate", bags / "compressed", "--model", "demo", "--json", "offline.json")
+    live, offline = (json.loads((tmp_path / name).read_text())["results"] for name in ("live.json", "offline.json"))
+    assert [row["frames"] for row in live] == [8, 8]
+    assert [row["miou"] for row in live] == pytest.approx([row["miou"] for row in offline], abs=0.1)
+
+    assert run(tool, "score", bags / "compressed", "--paced", "--json", tmp_path / "paced.json")[0] == 0
+    paced = json.loads((tmp_path / "paced.json").read_text())
+    assert 0 < paced["vehicle"]["mean_miou"] < paced["mean_miou"] and paced["vehicle"]["latency"]["p50_ms"] > 0
+
+
+def test_any_nodes_masks_can_be_scored(tool, bags, tmp_path):
+    publisher = tool.node.create_publisher(Image, "/theirs/mask", BEST_EFFORT)
+
+    def all_road(frame):
+        publisher.publish(image_message(frame.header, 0 * pixels(frame)[..., 0]))
+
+    tool.node.create_subscription(Image, "/theirs/image", all_road, 5)
+    options = ["--to", "/theirs/image", "--mask-topic", "/theirs/mask", "--json", tmp_path / "theirs.json"]
+    status, out = run(tool, "score", bags / "raw", *options)
+    assert status == 0, out
+    row = json.loads((tmp_path / "theirs.json").read_text())["results"][0]
+    assert row["frames"] == 8 and [name for name, iou in row["class_iou"].items() if iou] == ["road"]
+
+
+def test_the_demo_leaves_a_video_and_a_gain(tool, tmp_path):
+    status, out = run(tool, "demo", "--conditions", "fog", "--out", tmp_path)
+    assert status == 0 and "bag:=YOUR_BAG" in out, out
+    frozen, adapted = (
+        json.loads((tmp_path / f"{name}.json").read_text())["mean_miou"] for name in ("frozen", "adapted")
+    )
+    assert adapted > frozen + 10
+    assert cv2.VideoCapture(str(tmp_path / "demo.mp4")).get(cv2.CAP_PROP_FRAME_COUNT) == 40

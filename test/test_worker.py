@@ -1,0 +1,176 @@
+"""Scheduling, by the order of events and never by the clock."""
+
+import queue
+import threading
+
+import pytest
+import torch
+from helpers import copy_of, drive, same
+
+from usp_ros.errors import FrameError, UspError
+from usp_ros.runtime import saving
+from usp_ros.runtime.budget import Budget, Interrupted
+from usp_ros.runtime.slots import Slots
+from usp_ros.runtime.worker import Worker
+from usp_ros.settings import resolve
+
+
+class Recording:
+    """The worker's transport, as a list of what it was told."""
+
+    def __init__(self):
+        self.answers, self.order = queue.Queue(), []
+
+    def send(self, worker, image, camera="camera"):
+        worker.slots.put(camera, image)
+        return self.answers.get(timeout=60)
+
+    def decode(self, arrival):
+        if arrival.message is None:
+            raise FrameError("no picture")
+        return arrival.message
+
+    def refuse(self, arrival, reason):
+        self.answers.put(reason)
+
+    def send_mask(self, arrival, prediction):
+        self.order.append("mask")
+
+    def send_rest(self, arrival, prediction, verdict):
+        self.answers.put(verdict)
+
+
+@pytest.fixture
+def start():
+    workers = []
+
+    def started(adapter, shed=True):
+        transport = Recording()
+        workers.append(Worker(adapter, transport, shed, min_learning_share=0.1))
+        return workers[-1], transport
+
+    yield started
+    for worker in workers:
+        worker.stop()
+
+
+def hold_learning(adapter):
+    """Keep each step at its pauses until the returned event is set."""
+    release, learn = threading.Event(), adapter.learn
+
+    def held(sample, pause):
+        while not release.wait(0.005):
+            pause()
+        return learn(sample, pause)
+
+    adapter.learn = held
+    return release
+
+
+def settle(worker):
+    worker.request(worker.learner.finish, urgent=False).result(60)
+
+
+def test_a_slot_keeps_only_the_newest_frame():
+    slots = Slots()
+    for camera, number in (("a", 1), ("b", 2), ("a", 3), ("a", 4)):
+        slots.put(camera, number)
+    assert [(a.camera, a.message, a.skipped) for a in slots.take()] == [("a", 4, 2), ("b", 2, 0)]
+    assert not slots.take()
+
+
+def test_learning_is_owed_its_share_and_stands_still_for_masks():
+    now, passed = [0.0], threading.Event()
+    budget = Budget(lambda: now[0])
+    with budget.masks_first(0.2):
+        threading.Thread(target=lambda: (budget.pause(), passed.set())).start()
+        assert not passed.wait(0.05)
+        now[0] = 8.0
+    assert passed.wait(10) and budget.owed() == pytest.approx(2)
+    now[0] = 9.5
+    assert budget.owed() == pytest.approx(0.5)
+    budget.interrupt()
+    with pytest.raises(Interrupted):
+        budget.pause()
+
+
+def test_without_shedding_the_worker_is_the_offline_loop(start, make_adapter, fog):
+    live, offline = make_adapter(), make_adapter()
+    worker, transport = start(live, shed=False)
+    learn = live.learn
+    live.learn = lambda *arguments: (transport.order.append("learn"), learn(*arguments))[1]
+    for image in fog[:5]:
+        transport.send(worker, image)
+    settle(worker)
+    drive(offline, fog[:5])
+    assert transport.order == ["mask", "learn"] * 5 and same(live.method.tensors(), offline.method.tensors())
+
+
+def test_masks_go_on_while_a_step_hangs(start, make_adapter, fog):
+    adapter = make_adapter()
+    release = hold_learning(adapter)
+    worker, transport = start(adapter)
+    assert [transport.send(worker, image).shed for image in fog[:4]] == [False, True, True, True]
+    release.set()
+    settle(worker)
+    assert adapter.revision == 1 and transport.send(worker, fog[4]).sample
+
+
+def test_every_camera_gets_its_turn_to_learn(start, make_adapter, fog):
+    adapter = make_adapter(cameras=("busy", "quiet"))
+    release = hold_learning(adapter)
+    worker, transport = start(adapter)
+    cameras = ["busy", "busy", "quiet", "busy", "quiet"]
+    taken = [bool(transport.send(worker, image, camera).sample) for image, camera in zip(fog, cameras, strict=False)]
+    release.set()
+    settle(worker)
+    assert taken == [True, False, True, False, False] and adapter.method.steps == 2
+
+
+@pytest.mark.parametrize("cause", ["reset", "frozen", "weather"])
+def test_a_running_step_is_abandoned(start, make_adapter, drives, fog, cause):
+    adapter = make_adapter()
+    before = copy_of(adapter.method.tensors())
+    hold_learning(adapter)
+    worker, transport = start(adapter)
+    transport.send(worker, fog[0])
+    if cause == "reset":
+        worker.request(adapter.reset).result(60)
+    elif cause == "frozen":
+        worker.settings = resolve({"mode": "frozen"})
+        transport.send(worker, fog[1])
+    else:
+        assert [transport.send(worker, frame.image) for frame in drives["night"][:3]][-1].sample
+    assert (cause == "weather" or worker.learner.idle) and same(before, adapter.method.tensors())
+
+
+def test_out_of_memory_sheds_learning_and_keeps_the_masks(start, make_adapter, fog):
+    adapter = make_adapter()
+    adapter.method.learn = lambda *_: torch.empty(2**60, dtype=torch.uint8)
+    worker, transport = start(adapter, shed=False)
+    for image in fog[:3]:
+        transport.send(worker, image)
+    assert worker.learner.short_of_memory and not worker.failure and transport.order == ["mask"] * 3
+
+
+def test_a_bad_frame_is_refused_and_a_bug_is_reported(start, make_adapter, fog):
+    worker, transport = start(make_adapter())
+    assert transport.send(worker, None) == "no picture" and transport.send(worker, fog[0]).sample
+    with pytest.raises(UspError, match="worker has stopped"):
+        worker.request(lambda: 1 / 0).result(60)
+    assert "ZeroDivisionError" in worker.failure
+
+
+def test_masks_go_on_during_a_save_which_keeps_a_foreign_file(start, make_adapter, fog, tmp_path, monkeypatch):
+    (path := tmp_path / "state.safetensors").write_text("from a newer release")
+    began, release, write = threading.Event(), threading.Event(), saving.state.write
+    monkeypatch.setattr(saving.state, "write", lambda *arguments: (began.set(), release.wait(60), write(*arguments)))
+    worker, transport = start(make_adapter())
+    saved = saving.save(worker, path)
+    assert began.wait(60)
+    for image in fog[:3]:
+        transport.send(worker, image)
+    assert not saved.done()
+    release.set()
+    assert "saved revision 0" in saved.result(60)
+    assert [file.read_text() for file in tmp_path.glob("state-*")] == ["from a newer release"]
