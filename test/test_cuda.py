@@ -1,6 +1,6 @@
 """`make gpu-check` runs these. They need no ROS."""
 
-import threading
+from functools import partial
 
 import numpy as np
 import pytest
@@ -76,15 +76,15 @@ def test_pictures_match_the_cpus(make_adapter, fog):
 
 def test_the_worker_and_the_learner_have_their_own_streams(fog):
     adapter, transport, streams = on_gpu(), Recording(), {}
+
+    def noted(original, *arguments):
+        streams[original.__name__] = torch.cuda.current_stream().priority
+        return original(*arguments)
+
     for name in ("predict", "learn"):
-
-        def noted(*arguments, original=getattr(adapter, name)):
-            streams[threading.current_thread().name[:6]] = torch.cuda.current_stream().priority
-            return original(*arguments)
-
-        setattr(adapter, name, noted)
+        setattr(adapter, name, partial(noted, getattr(adapter, name)))
     worker = Worker(adapter, transport, shed_learning=True, min_learning_share=0.1)
     for image in fog:
         transport.send(worker, image)
     worker.stop()
-    assert not worker.failure and adapter.revision and streams["worker"] < streams["learne"]
+    assert not worker.failure and adapter.revision and streams["predict"] < streams["learn"]

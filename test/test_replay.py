@@ -37,7 +37,7 @@ def bags(tmp_path_factory):
 def run(tool, *words):
     process = subprocess.Popen([*USP, *map(str, words)], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
     try:
-        assert tool.spin_until(lambda: process.poll() is not None, 180)
+        assert tool.spin_until(lambda: process.poll() is not None, 90)
     finally:
         process.kill()
     return process.returncode, process.stdout.read()

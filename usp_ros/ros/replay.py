@@ -134,6 +134,9 @@ class Player:
         ours = {name: {full_name(p) for p in node.get_publishers_info_by_topic(name)} for name in sorted(statuses)}
         for target in targets:
             listeners = {full_name(s) for s in node.get_subscriptions_info_by_topic(target)}
+            # An endpoint is discovered before the name of its node.
+            if any(name.endswith("_NODE_NAME_UNKNOWN_") for name in listeners):
+                continue
             if wanted and not (listeners and node.count_publishers(wanted)):
                 continue
             for status, names in ours.items():
