@@ -55,6 +55,15 @@ def test_low_precision_stays_close(precision, monkeypatch):
     assert relative_error(network.source(images).logits, stock(images).logits.detach()) < 0.05
 
 
+@pytest.mark.parametrize("spread", [1, 100])
+def test_attention_survives_scores_that_overflow_exp(spread):
+    torch.manual_seed(0)
+    query, key, value = (torch.randn(1, tokens, 2, 8).bfloat16() for tokens in (50, 20, 20))
+    inputs = (spread * query, key + 3, value)
+    exact = kernels.Kernels().attend(*(tensor.float() for tensor in inputs))
+    assert relative_error(kernels.OneDnnKernels().attend(*inputs).float(), exact) < (0.05 if spread == 1 else 0.25)
+
+
 def test_renamed_and_reordered_modules_load_alike():
     stock = stock_model()
     before = from_stock("small", stock, {}).digest
@@ -70,7 +79,7 @@ def test_renamed_and_reordered_modules_load_alike():
 def test_broken_fused_kernels_give_way_to_plain_ones(monkeypatch, caplog):
     checkpoint = from_stock("small", stock_model(), {})
     assert type(Network(checkpoint, "cpu", "fp32").source.kernels) is kernels.OneDnnKernels
-    monkeypatch.setattr(kernels.OneDnnKernels, "linear", lambda _, x, weight, bias: F.linear(x, weight))
+    monkeypatch.setattr(kernels.OneDnnKernels, "linear", lambda _, x, weight, bias: bias.expand(*x.shape[:-1], -1) + 0)
     assert type(Network(checkpoint, "cpu", "fp32").source.kernels) is kernels.Kernels
     assert "without oneDNN" in caplog.text
 

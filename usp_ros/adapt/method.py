@@ -51,14 +51,17 @@ class Served:
         with torch.no_grad():
             self.weights = {name: tensor.clone() for name, tensor in self._lowered(network.dtype).items()}
         self._staged = {name: tensor.clone() for name, tensor in self.weights.items()}
-        self.segmenter = network.segmenter(network_part(self.weights))
+        self._packed = network.source.kernels.pack(network_part(self.weights))
+        self.segmenter = network.segmenter(network_part(self.weights) | self._packed)
 
     @torch.no_grad()
     def stage(self) -> None:
         copy_into(self._staged, self._lowered(torch.float32))
+        self._packed = self.segmenter.kernels.pack(network_part(self._staged))
 
     def publish(self) -> None:
         copy_into(self.weights, self._staged)
+        self.segmenter.weights.update(self._packed)
 
     def _lowered(self, dtype: torch.dtype) -> Weights:
         prompts = prefixed(PROMPT, under(PROMPT, self.learned))

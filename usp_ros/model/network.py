@@ -24,8 +24,7 @@ class Network:
         self.weights = {name: tensor.to(self.device) for name, tensor in checkpoint.weights.items()}
         self.mean, self.std = (tensor.to(self.device) for tensor in checkpoint.normalisation)
         self._lowered = self.lower(self.weights)
-        self._kernels = self._inference_kernels()
-        self.source = self.segmenter({})
+        self.source = self._checked_source()
         self.capture: Capture | None = cuda_graph if self.device.type == "cuda" else None
         self.graphs = Graphs("predict", self.capture)
 
@@ -45,25 +44,24 @@ class Network:
 
     def segmenter(self, lowered: Weights, pause: Callable[[], None] | None = None) -> Segformer:
         """For inference, with the source's weights wherever `lowered` has none."""
-        return Segformer(self.checkpoint.architecture, self._lowered | lowered, self._kernels, pause)
+        return Segformer(self.checkpoint.architecture, self.source.weights | lowered, self.source.kernels, pause)
 
     def differentiable(self, changed: Mapping[str, Tensor], pause: Callable[[], None] | None = None) -> Segformer:
         return Segformer(self.checkpoint.architecture, self._lowered | self.lower(changed), Kernels(), pause)
 
-    def _inference_kernels(self) -> Kernels:
+    def _checked_source(self) -> Segformer:
         """oneDNN's fused kernels are private to torch, so they have to match the plain ones before they are used."""
+        plain = self.differentiable({})
         if self.device.type != "cpu" or self.precision == "fp16" or not torch.backends.mkldnn.is_available():
-            return Kernels()
-        probe = torch.randn(1, 3, 64, 96, generator=torch.Generator().manual_seed(0))
+            return plain
+        probe, kernels = torch.randn(1, 3, 64, 96, generator=torch.Generator().manual_seed(0)), OneDnnKernels()
         try:
-            fused, plain = (
-                Segformer(self.checkpoint.architecture, self._lowered, kernels)(probe).logits
-                for kernels in (OneDnnKernels(), Kernels())
-            )
-            if (error := relative_error(fused, plain)) < (1e-4 if self.precision == "fp32" else 0.1):
-                return OneDnnKernels()
+            fused = Segformer(plain.architecture, self._lowered | kernels.pack(self._lowered), kernels)
+            error = relative_error(fused(probe).logits, plain(probe).logits)
+            if error < (1e-4 if self.precision == "fp32" else 0.1):
+                return fused
             problem = f"they differ from the plain ones by {error:.2g}"
         except (RuntimeError, AttributeError) as failure:
             problem = str(failure).partition("\n")[0]
         _log.warning("running without oneDNN's fused kernels: %s", problem)
-        return Kernels()
+        return plain

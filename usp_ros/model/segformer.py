@@ -83,7 +83,7 @@ def _fold_head(architecture: Architecture, weights: Weights) -> None:
 @dataclass(frozen=True, eq=False)
 class Segformer:
     architecture: Architecture
-    weights: Mapping[str, Tensor]  # lowered
+    weights: Weights  # lowered
     kernels: Kernels
     pause: Callable[[], None] | None = None  # called between blocks, in the backward pass too
 

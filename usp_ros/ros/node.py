@@ -1,6 +1,5 @@
 """The lifecycle node, which ties cameras, worker and publishers together."""
 
-import gc
 import logging
 import time
 from collections.abc import Callable
@@ -28,6 +27,7 @@ from usp_ros.ros.parameters import Configuration, Parameters
 from usp_ros.ros.qos import Overrides
 from usp_ros.ros.recorder import Recorder
 from usp_ros.ros.services import Services
+from usp_ros.runtime.process import return_memory
 from usp_ros.runtime.worker import Worker
 from usp_ros.settings import title
 
@@ -87,7 +87,7 @@ class UspNode(LifecycleNode):
             self.pipeline.outputs.close()
         self.pipeline = self._controls.worker = None
         self.parameters.locked = False
-        gc.collect()
+        return_memory()
         torch.cuda.empty_cache()
 
     def _configure(self) -> None:

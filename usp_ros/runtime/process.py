@@ -1,16 +1,25 @@
 """Settings of the whole process that a stream of large frames needs."""
 
 import ctypes
+import gc
 import platform
 import sys
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
+_GLIBC = platform.libc_ver()[0] == "glibc"
 
 
 def tune() -> None:
     # A thread that is busy in Python otherwise keeps a callback waiting 5 ms for each turn.
     sys.setswitchinterval(0.001)
-    if platform.libc_ver()[0] == "glibc":
+    if _GLIBC:
         # Reuse freed buffers: by default each large one goes back to the kernel, and is paged in again.
-        for option, value in ((_M_TRIM_THRESHOLD, 2**31 - 1), (_M_MMAP_MAX, 0), (_M_ARENA_MAX, 1)):
+        for option, value in ((_M_TRIM_THRESHOLD, -1), (_M_MMAP_MAX, 0), (_M_ARENA_MAX, 1)):
             ctypes.CDLL(None).mallopt(option, value)
+
+
+def return_memory() -> None:
+    """Give the freed buffers that `tune` keeps back to the system."""
+    gc.collect()
+    if _GLIBC:
+        ctypes.CDLL(None).malloc_trim(0)
