@@ -209,3 +209,9 @@ def test_parameters_are_described_and_checked(node):
     ]:
         with pytest.raises(SettingError, match=reason):
             node.set(name, value)
+
+
+def test_label_info_for_nav2(node):
+    vision = pytest.importorskip("vision_msgs.msg", reason="vision_msgs is not installed")
+    heard = node.listen("label_info", vision.LabelInfo, latched())
+    assert [(c.class_id, c.class_name) for c in node.until(lambda: heard)[0].class_map] == list(enumerate(CLASSES))

@@ -31,6 +31,8 @@ _PACKED_YUV = {
 }
 _PLANAR_YUV = {"nv12": cv2.COLOR_YUV2RGB_NV12, "nv21": cv2.COLOR_YUV2RGB_NV21}
 _bridge = CvBridge()
+# Its compiled part loads on first use. A NumPy clash should show at the start, not on the first frame.
+_bridge.encoding_to_cvtype2("rgb8")
 
 
 def decode(message: Any, bit_depth: int = 16) -> np.ndarray:

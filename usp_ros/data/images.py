@@ -19,7 +19,6 @@ _FORMATS = ["PNG", "JPEG", "BMP", "TIFF", "WEBP", "PPM"]
 
 # A bad file gets one message of ours, not a stream of theirs at the camera's rate.
 warnings.filterwarnings("ignore", module="PIL")
-cv2.utils.logging.setLogLevel(cv2.utils.logging.LOG_LEVEL_SILENT)
 
 
 def check_size(width: int, height: int) -> None:
