@@ -45,7 +45,7 @@ class Painter:
     def _prompt(self, prediction: Prediction) -> Tensor:
         """Mid-grey is no change. The scale is fixed, so that a weak prompt looks weak."""
         change = (prediction.shadow or prediction).prompt
-        return _bytes(_full(0.5 + 0.5 * (2 * change).tanh(), prediction))
+        return _bytes(_full(0.5 + 0.5 * (change / 2).tanh(), prediction))
 
 
 def _full(maps: Tensor, prediction: Prediction) -> Tensor:

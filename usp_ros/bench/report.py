@@ -52,7 +52,7 @@ def _over_time(runs: Sequence[Result]) -> Markup | None:
                 axes.text(start, 1, f" {row['condition']}", transform=axes.get_xaxis_transform(), va="bottom", size=8)
             start += row["frames"] + row["unlabelled"]
         axes.plot(*zip(*points, strict=True), markersize=3, **_look(index))
-    axes.set(xlabel="frame", ylabel="mIoU of the last 20 frames")
+    axes.set(xlabel="frame", ylabel="mIoU, in windows of 20 frames")
     return _svg(chart, runs, "mIoU over time")
 
 

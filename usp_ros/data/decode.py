@@ -1,10 +1,11 @@
 """Image and CompressedImage messages, from rclpy or from a bag, to 8-bit RGB."""
 
+import io
+from contextlib import redirect_stderr
 from typing import Any
 
 import cv2
 import numpy as np
-from cv_bridge import CvBridge
 
 from usp_ros.data.images import check_size, decode_file, to_8_bits
 from usp_ros.errors import FrameError
@@ -30,9 +31,18 @@ _PACKED_YUV = {
     "yuyv": cv2.COLOR_YUV2RGB_YUY2,
 }
 _PLANAR_YUV = {"nv12": cv2.COLOR_YUV2RGB_NV12, "nv21": cv2.COLOR_YUV2RGB_NV21}
-_bridge = CvBridge()
-# Its compiled part loads on first use. A NumPy clash should show at the start, not on the first frame.
-_bridge.encoding_to_cvtype2("rgb8")
+
+
+def _load_bridge() -> Any:
+    """A cv_bridge that was compiled for another NumPy only prints a complaint as it loads, and may crash later."""
+    with redirect_stderr(io.StringIO()) as printed:
+        from cv_bridge import CvBridge
+    if "_ARRAY_API" in printed.getvalue():
+        raise ImportError(printed.getvalue())
+    return CvBridge()
+
+
+_bridge = _load_bridge()
 
 
 def decode(message: Any, bit_depth: int = 16) -> np.ndarray:

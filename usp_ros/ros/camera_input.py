@@ -37,7 +37,7 @@ class CameraInput:
         self._options = overrides.options(self.topic, "subscription")
         self.last_frame = time.monotonic()
         self.interval = 0.0  # between frames; recent and on the long side
-        self.frames = self.lost = 0
+        self.frames = self.lost = self._known_publishers = 0
         self._wanted = ("sensor_msgs/msg/Image", True)
         self._subscription = self._subscribe()
         self._info = node.create_subscription(
@@ -47,6 +47,9 @@ class CameraInput:
     def follow(self) -> None:
         """A best-effort subscriber loses large frames, and a reliable one hears no best-effort publisher."""
         publishers = [p for p in self._publishers() if p.topic_type in IMAGE_CLASSES]
+        if len(publishers) > self._known_publishers:  # a newcomer gets time for its first frame
+            self.last_frame = time.monotonic()
+        self._known_publishers = len(publishers)
         if not publishers:
             return
         # A killed publisher stays listed for a while. If ours is silent, give another type its turn.

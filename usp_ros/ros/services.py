@@ -80,7 +80,7 @@ class Services:
                 if self.worker is None:
                     raise UspError("the node is not configured")
                 response.message, response.success = await action(self.worker), True
-            except (UspError, OSError) as error:
+            except Exception as error:  # it would otherwise end the executor, and the node with it
                 response.message = str(error)
                 _log.warning("%s was refused: %s", action.__name__[1:], error)
             return response

@@ -86,7 +86,7 @@ class Learner:
         return self.idle
 
     def close(self) -> None:
-        self.abandon()
+        self.budget.interrupt()
         self._thread.shutdown()
 
     def _step(self, sample: Sample) -> Outcome | None:

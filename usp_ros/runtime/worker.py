@@ -80,10 +80,10 @@ class Worker:
                     if self._cycle():
                         self.longest_cycle = max(time.monotonic() - started, 0.98 * self.longest_cycle)
                     self.busy_since = None
-                self.learner.close()
         except Exception as error:
             self.failure = f"{type(error).__name__}: {error}"
             _log.exception("the worker stopped")
+        self.learner.close()
         for request in self._pending:
             self._requests.put(request)
         self._refuse_requests()
