@@ -145,8 +145,9 @@ def test_a_stalled_subscriber_holds_nothing_up(node, full_hd, tmp_path):
 import os, signal
 from sensor_msgs.msg import Image
 from usp_ros.ros.session import open_tool
+stall = lambda _: os.kill(os.getpid(), signal.SIGSTOP)
 with open_tool("stalled") as tool:
-    tool.node.create_subscription(Image, "{node.name}/camera/overlay", lambda _: os.kill(os.getpid(), signal.SIGSTOP), 5)
+    tool.node.create_subscription(Image, "{node.name}/camera/overlay", stall, 5)
     tool.spin(60)
 """
     node.set("mode", "frozen")

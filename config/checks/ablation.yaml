@@ -12,3 +12,4 @@ runs:
   no weather reset: {weather_reset: false}
   no pull: {source_pull: 0, prompt_pull: 0}
   teacher at 0.9: {teacher_momentum: 0.9}
+  fp32: {precision: fp32}

@@ -52,7 +52,8 @@ def _describe(result: dict[str, Any]) -> str:
     return (
         f"{result['model']} at {result['size']}; {result['hardware']}, {result['precision']}\n"
         f"{table([['what', 'p50 ms', 'p99 ms', 'samples'], *rows])}\n"
-        f"frames a second: {result['masks_per_second']:.2f} masks, {result['adapting_frames_per_second']:.2f} adapting; "
+        f"frames a second: {result['masks_per_second']:.2f} masks, "
+        f"{result['adapting_frames_per_second']:.2f} adapting; "
         f"peak memory {result['peak_memory_mb']:.0f} MB\n"
         f"forward: {result['forward_gflop']:.0f} GFLOP, {result['share_of_matmul_peak']:.0%} of the measured "
         f"matrix-product peak of {result['matmul_peak_gflops']:.0f} GFLOP/s\n"

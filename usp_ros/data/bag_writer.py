@@ -95,7 +95,7 @@ def write_dataset(
     storage: str = "sqlite3",
     advance: Callable[[], object] = lambda: None,
 ) -> int:
-    """Returns the number of frames. Without `fps`, frames keep the source's stamps, or get made-up ones at 10 a second."""
+    """Returns the frame count. Without `fps`, frames keep their stamps, or get made-up ones at 10 a second."""
     topic = f"{IMAGE_TOPIC}/compressed" if codec else IMAGE_TOPIC
     info = {"kind": dataset.kind, "split": dataset.split, "real_stamps": dataset.real_stamps}
     with staged(path) as draft, open_writer(draft, storage) as bag:
