@@ -1,5 +1,5 @@
 # What each part of the realtime preset adds.
-conditions: [fog, night, rain, snow, clear]
+conditions: [fog, night, rain, snow]
 runs:
   frozen: {method: source}
   default: {}
@@ -12,4 +12,3 @@ runs:
   no weather reset: {weather_reset: false}
   no pull: {source_pull: 0, prompt_pull: 0}
   teacher at 0.9: {teacher_momentum: 0.9}
-  fp32: {precision: fp32}

@@ -4,7 +4,7 @@ import base64
 import json
 import logging
 import time
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from tqdm import tqdm
 from usp_ros.adapt import state
 from usp_ros.adapt.adapter import Adapter
 from usp_ros.adapt.prediction import Prediction
+from usp_ros.bench.experiment import Protocol
 from usp_ros.bench.metrics import Confusion, mean_miou, percentiles
 from usp_ros.bench.published import published
 from usp_ros.bench.results import VERSION, Result, read_result
@@ -30,12 +31,6 @@ from usp_ros.settings import Settings
 _log = logging.getLogger(__name__)
 _WINDOW = 20  # frames behind each point of the timeline
 _STRIP_WIDTH = 320
-
-
-@dataclass(frozen=True)
-class Protocol:
-    rounds: int = 1
-    reset_between: bool = False
 
 
 def check_data(dataset: Dataset) -> None:

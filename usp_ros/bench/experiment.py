@@ -8,7 +8,6 @@ from typing import Any
 
 import yaml
 
-from usp_ros.bench.evaluate import Protocol
 from usp_ros.declare import Rule, refuse_unknown
 from usp_ros.errors import SettingError
 from usp_ros.settings import Settings, resolve
@@ -18,6 +17,12 @@ _OPTIONS = {
     "rounds": Rule(1, "How often they repeat.", limits=(1, 10_000)),
     "reset_between": Rule(False, "Start each from the source."),
 }
+
+
+@dataclass(frozen=True)
+class Protocol:
+    rounds: int = 1
+    reset_between: bool = False
 
 
 @dataclass(frozen=True)

@@ -24,8 +24,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     from functools import lru_cache
 
-    from usp_ros.bench.evaluate import Protocol, check_data, evaluate
-    from usp_ros.bench.experiment import Experiment, file_name, load_experiment
+    from usp_ros.bench.evaluate import check_data, evaluate
+    from usp_ros.bench.experiment import Experiment, Protocol, file_name, load_experiment
     from usp_ros.bench.results import comparison, summary
     from usp_ros.data.sources import open_dataset
     from usp_ros.model.checkpoint import load_checkpoint
