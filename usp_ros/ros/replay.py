@@ -46,6 +46,7 @@ class Player:
         self.node = ""  # the usp node that listens, if it is one
         self.outputs = ""  # its prefix for this camera
         self.on_status: Callable[[FrameStatus], None] = lambda _: None
+        self._target = ""  # the topic that it listens to
         self._publishers: dict[int, Any] = {}
         self._answered: set[int] = set()
         self._origin = (0, 0.0)  # a bag time, and when it was played
@@ -59,14 +60,18 @@ class Player:
         tool, playback = self._tool, self._playback
         targets = [tool.node.resolve_topic_name(playback.to)] if playback.to else [self.source, IMAGE_TOPIC]
         deadline = time.monotonic() + playback.timeout
-        if not tool.spin_until(lambda: self._listened(targets), 3):
+
+        def found() -> bool:
+            return any(map(self._find_listener, targets))
+
+        if not tool.spin_until(found, 3):
             _log.info("waiting up to %g s for a node to listen to %s", playback.timeout, targets[-1])
-        if not tool.spin_until(lambda: self._listened(targets), deadline - time.monotonic()):
+        if not tool.spin_until(found, deadline - time.monotonic()):
             raise UspError(
                 f"no active node listened to {' or '.join(dict.fromkeys(targets))} within {playback.timeout:g} s. "
                 "Start one with the same ROS_DOMAIN_ID, or name its image topic with --to."
             )
-        target = self._listened(targets)
+        target = self._target
         self._advertise(target)
         kind, answers = (FrameStatus, f"{self.outputs}/status") if self.node else (Image, playback.masks or "")
         self._answers = tool.node.create_subscription(kind, answers, self._on_answer, matching_qos(tool, answers))
@@ -127,28 +132,24 @@ class Player:
     def _tell_time(self, moment: int) -> None:
         self._clock.publish(Clock(clock=Time(nanoseconds=moment).to_msg()))
 
-    def _listened(self, targets: list[str]) -> str:
-        """The first target on which the awaited node has a subscription."""
+    def _find_listener(self, target: str) -> bool:
+        """Whether the awaited node subscribes to `target`; if so, note that and the node."""
         node, wanted = self._tool.node, self._playback.masks
+        listeners = {full_name(s) for s in node.get_subscriptions_info_by_topic(target)}
+        # An endpoint is discovered before the name of its node.
+        if not listeners or any(name.endswith("_NODE_NAME_UNKNOWN_") for name in listeners):
+            return False
         statuses = [name for name, kinds in node.get_topic_names_and_types() if STATUS_TYPE in kinds]
-        ours = {name: {full_name(p) for p in node.get_publishers_info_by_topic(name)} for name in sorted(statuses)}
-        for target in targets:
-            listeners = {full_name(s) for s in node.get_subscriptions_info_by_topic(target)}
-            # An endpoint is discovered before the name of its node.
-            if any(name.endswith("_NODE_NAME_UNKNOWN_") for name in listeners):
+        for status in sorted(statuses):
+            prefix = status.removesuffix("/status")
+            if wanted and node.resolve_topic_name(wanted) != f"{prefix}/mask":
                 continue
-            if wanted and not (listeners and node.count_publishers(wanted)):
-                continue
-            for status, names in ours.items():
-                for name in names & listeners:
-                    prefix = status.removesuffix("/status")
-                    theirs = wanted and node.resolve_topic_name(wanted) != f"{prefix}/mask"
-                    if not theirs and (len(ours) == 1 or self._reads(name, prefix, target)):
-                        self.node, self.outputs = name, prefix
-                        return target
-            if wanted:
-                return target
-        return ""
+            for name in listeners & {full_name(p) for p in node.get_publishers_info_by_topic(status)}:
+                if len(statuses) == 1 or self._reads(name, prefix, target):
+                    self.node, self.outputs, self._target = name, prefix, target
+                    return True
+        self._target = target
+        return bool(wanted and node.count_publishers(node.resolve_topic_name(wanted)))
 
     def _reads(self, node: str, prefix: str, target: str) -> bool:
         topic = self._tool.get_parameter(node, f"{prefix.rpartition('/')[2]}.topic").string_value

@@ -89,7 +89,7 @@ def stress(
             cameras.one_by_one(min(seconds, 3))
             for name, share in plan.items():
                 if share is None:
-                    loads[name] = cameras.one_by_one(seconds)
+                    loads[name] = cameras.one_by_one(seconds / 4)
                 else:
                     loads[name] = cameras.paced(share * top_rate(), seconds)
 
