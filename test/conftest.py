@@ -1,4 +1,5 @@
 import importlib.util
+import logging
 import os
 import signal
 import subprocess
@@ -18,6 +19,14 @@ os.environ["HF_HUB_OFFLINE"] = "1"
 tune()
 if importlib.util.find_spec("rclpy"):
     go_private()
+
+
+@pytest.fixture(autouse=True)
+def heard_by_caplog():
+    """Where ROS launch is installed, its pytest plugin stops every new logger from propagating."""
+    for name in list(logging.root.manager.loggerDict):
+        if name.startswith("usp_ros"):
+            logging.getLogger(name).propagate = True
 
 
 @pytest.fixture(scope="session")
