@@ -11,7 +11,7 @@ from usp_ros.adapt.prediction import Sample
 from usp_ros.model.masks import resize
 from usp_ros.model.segformer import Weights
 
-_LONGEST_STRIDE, _GOOD_STRIDE = 0.1, 0.07
+_LONGEST_STRIDE, _GOOD_STRIDE = 0.2, 0.07
 
 
 @dataclass(frozen=True)
