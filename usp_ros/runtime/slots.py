@@ -2,7 +2,6 @@
 
 import threading
 import time
-from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,13 +19,11 @@ class Slots:
         self._changed = threading.Condition()
         self._newest: dict[str, Arrival] = {}
         self._woken = False
-        self.received: Counter[str] = Counter()
 
     def put(self, camera: str, message: Any) -> None:
         with self._changed:
             replaced = self._newest.get(camera)
             self._newest[camera] = Arrival(camera, message, time.monotonic(), replaced.skipped + 1 if replaced else 0)
-            self.received[camera] += 1
             self._changed.notify()
 
     def wake(self) -> None:
