@@ -103,10 +103,10 @@ def test_class_matching_explains_content_but_not_weather():
 def test_tone_prompt_starts_at_zero_and_undoes_haze_and_specks(network):
     prompt, hint = TonePrompt(network), torch.rand(1, 1, 9, 12)
     clear = torch.zeros(1, 3, 120, 160)
-    clear[..., 40:80, 60:100] = 0.8
+    clear[..., 40:80, 60:100] = 200 / 255
     weights = prompt.initial(torch.Generator())
     assert not prompt(weights, clear, hint).any()
-    spoiled = 0.4 * clear + 0.6
+    spoiled = 0.4 * clear + 0.6  # whole bytes, as a camera gives
     spoiled[..., 20:100, 20] = 1
     weights["strengths"][[0, 2], 0] = 1
     assert torch.allclose(spoiled + prompt(weights, spoiled, hint) * network.std, clear, atol=1e-5)

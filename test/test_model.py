@@ -47,6 +47,17 @@ def test_logits_and_gradients_match_transformers(size, activation):
         assert name.endswith("key.bias") or relative_error(mine, other) < 1e-4, name
 
 
+def test_attention_split_between_threads_has_the_same_gradients(monkeypatch):
+    torch.manual_seed(0)
+    inputs = [torch.randn(2, tokens, 3, 8, requires_grad=True) for tokens in (30, 7, 7)]
+    direction, results = torch.randn(2, 30, 3, 8), []
+    for threads in (1, 12):
+        monkeypatch.setattr(torch, "get_num_threads", lambda threads=threads: threads)
+        attended = kernels.Kernels().attend(*inputs)
+        results.append([attended, *torch.autograd.grad(attended, inputs, direction)])
+    assert all(torch.allclose(whole, split, atol=1e-5) for whole, split in zip(*results, strict=True))
+
+
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_low_precision_stays_close(precision, monkeypatch):
     monkeypatch.setattr(kernels, "_QUERY_TILE", 100)

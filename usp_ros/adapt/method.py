@@ -49,15 +49,19 @@ class Served:
     def __init__(self, network: Network, weights: Weights) -> None:
         self._network, self.learned = network, weights
         with torch.no_grad():
-            self.weights = {name: tensor.clone() for name, tensor in self._lowered(network.dtype).items()}
-        self._staged = {name: tensor.clone() for name, tensor in self.weights.items()}
-        self._packed = network.source.kernels.pack(network_part(self.weights))
+            lowered = self._lowered(network.dtype)
+            # Packed tensors are replaced whole. The others keep their addresses, which a CUDA graph needs.
+            self._packed = network.source.kernels.pack(network_part(lowered), network.dtype)
+            self.weights, self._staged = (
+                {name: tensor.clone() for name, tensor in lowered.items() if name not in self._packed} for _ in range(2)
+            )
         self.segmenter = network.segmenter(network_part(self.weights) | self._packed)
 
     @torch.no_grad()
     def stage(self) -> None:
-        copy_into(self._staged, self._lowered(torch.float32))
-        self._packed = self.segmenter.kernels.pack(network_part(self._staged))
+        lowered = self._lowered(torch.float32)
+        copy_into(self._staged, lowered)
+        self._packed = self.segmenter.kernels.pack(network_part(lowered), self._network.dtype)
 
     def publish(self) -> None:
         copy_into(self.weights, self._staged)

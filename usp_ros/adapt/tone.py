@@ -10,7 +10,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from usp_ros.model.masks import resize
 from usp_ros.model.network import Network
 from usp_ros.model.segformer import Weights
 
@@ -26,32 +25,45 @@ class TonePrompt:
         """What to add to the normalised image."""
         rows = torch.linspace(-0.3, 0.3, entropy.shape[2], device=image.device)[:, None]
         constant, by_entropy, by_row = weights["strengths"].T[..., None, None]
-        strengths = resize(constant + by_entropy * entropy / 2 + by_row * rows, image.shape[2:])
-        despeckle, sharpen, dehaze, saturate, lift, expose = strengths.split(1, dim=1)
+        strengths = (constant + by_entropy * entropy / 2 + by_row * rows).split(1, dim=1)
+        despeckle, sharpen, dehaze, saturate, lift, expose = (_enlarge(each, image) for each in strengths)
 
-        # An opening removes what is bright and thin: rain streaks and snowflakes.
-        opened = _filter(_filter(image, torch.minimum), torch.maximum)
-        edges = opened - _filter(opened, torch.add) / 36
-        x = image.addcmul(despeckle, opened - image).addcmul(sharpen, edges, value=2)
-        veil = (dehaze * _veil(image)).clamp(max=0.85)
-        x = (x - veil) / (1 - veil)
-        x = x.addcmul(saturate, x - x.mean(1, keepdim=True))
-        x = x.addcmul(lift, x * (1 - x)) * (expose / 2).exp()
-        return (x.clamp(0, 1) - image) / self._std
+        # Filters run on bytes, a quarter of the memory. An opening removes what is bright and thin: rain and snow.
+        pixels = (255 * image).round_().short().byte()  # torch is slow from floats straight to bytes
+        opened = _filter(_filter(pixels, torch.minimum), torch.maximum)
+        blur = _filter(opened.short(), torch.add).sub_(opened, alpha=36)
+        x = image.addcmul(despeckle, pixels - opened, value=-1 / 255).addcmul_(sharpen, blur, value=-2 / 36 / 255)
+        veil = (dehaze * _veil(pixels)).clamp(max=0.85)
+        x = x.sub_(veil).div_(1 - veil)
+        x = x.lerp(x.mean(1, keepdim=True), -saturate)
+        x = x.addcmul(lift, x.addcmul(x, x, value=-1)).mul_((expose / 2).exp())
+        return x.clamp_(0, 1).sub_(image).div_(self._std)
+
+
+def _enlarge(maps: Tensor, image: Tensor) -> Tensor:
+    """Bilinear, to the image's size. From so small a map, two matrix products are quicker, most of all backwards."""
+    down, across = (
+        F.interpolate(torch.eye(small, device=maps.device)[None], large, mode="linear")[0]
+        for small, large in zip(maps.shape[2:], image.shape[2:], strict=True)
+    )
+    return down.T @ maps @ across
 
 
 def _filter(image: Tensor, combine: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
     """Combine each 5x5 neighbourhood, its middle row and column twice. Shifts are faster here than pooling."""
-    x = F.pad(image, (2, 2, 2, 2), mode="replicate")
+    x = image
     for dim in (2, 3):
         length = image.shape[dim]
+        first, last = x.narrow(dim, 0, 1), x.narrow(dim, -1, 1)
+        x = torch.cat([first, first, x, last, last], dim)
         pairs = combine(x.narrow(dim, 0, length + 2), x.narrow(dim, 2, length + 2))
         x = combine(combine(pairs.narrow(dim, 0, length), pairs.narrow(dim, 1, length)), pairs.narrow(dim, 2, length))
     return x
 
 
-def _veil(image: Tensor) -> Tensor:
+def _veil(pixels: Tensor) -> Tensor:
     """The darkest value nearby. In clear air some shadow is always near; haze lifts it, by distance and so by row."""
-    darkest = F.adaptive_max_pool2d(-image.amin(1, keepdim=True), (30, 40))
-    darkest = -F.max_pool2d(darkest, (9, 31), 1, (4, 15))
-    return resize(F.avg_pool2d(darkest, 3, 1, 1, count_include_pad=False), image.shape[2:])
+    red, green, blue = pixels.split(1, dim=1)
+    darkest = F.adaptive_max_pool2d(red.minimum(green).minimum(blue).float().neg_(), (30, 40))
+    darkest = F.max_pool2d(darkest, (9, 31), 1, (4, 15)) / -255
+    return _enlarge(F.avg_pool2d(darkest, 3, 1, 1, count_include_pad=False), pixels)

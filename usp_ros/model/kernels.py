@@ -27,18 +27,25 @@ class Kernels:
     def depthwise_gelu(self, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         return F.gelu(convolve(x, weight, bias, 1, 1, len(weight)))
 
-    def pack(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    def pack(self, weights: Mapping[str, Tensor], dtype: torch.dtype) -> dict[str, Tensor]:
         """Stand-ins for those of `weights` that these kernels read faster in a layout of their own."""
         return {}
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         """Attention on (batch, token, head, channel), with the query already scaled."""
-        query, key, value = (t.transpose(1, 2) for t in (query, key, value))
         if query.is_cpu and query.dtype == torch.bfloat16 and not torch.cpu._is_amx_tile_supported():
             # Without AMX, torch's fused attention misses the bf16 instructions that matmul uses.
+            query, key, value = (t.transpose(1, 2) for t in (query, key, value))
             tiles = self._attend_tiles(query.split(_QUERY_TILE, dim=2), key, value)
             return torch.cat([tile.transpose(1, 2) for tile in tiles], dim=1)
-        return F.scaled_dot_product_attention(query, key, value, scale=1.0).transpose(1, 2)
+        shape = query.shape
+        if query.is_cpu and query.requires_grad:
+            # The backward pass gives a thread whole heads, and a stage may have one: make batches of its queries.
+            parts = math.gcd(shape[1], torch.get_num_threads())
+            query = query.reshape(shape[0] * parts, -1, *shape[2:])
+            key, value = key.repeat_interleave(parts, 0), value.repeat_interleave(parts, 0)
+        attended = F.scaled_dot_product_attention(*(t.transpose(1, 2) for t in (query, key, value)), scale=1.0)
+        return attended.transpose(1, 2).reshape(shape)
 
     def _attend_tiles(self, tiles: Sequence[Tensor], key: Tensor, value: Tensor) -> list[Tensor]:
         return [(tile @ key.mT).softmax(-1) @ value for tile in tiles]
@@ -60,9 +67,9 @@ class OneDnnKernels(Kernels):
             0, 2, 3, 1
         )
 
-    def pack(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    def pack(self, weights: Mapping[str, Tensor], dtype: torch.dtype) -> dict[str, Tensor]:
         reorder = torch.ops.mkldnn._reorder_linear_weight
-        return {name: reorder(weight, _QUERY_TILE) for name, weight in weights.items() if weight.ndim == 2}
+        return {name: reorder(weight.to(dtype), _QUERY_TILE) for name, weight in weights.items() if weight.ndim == 2}
 
     def _attend_tiles(self, tiles: Sequence[Tensor], key: Tensor, value: Tensor) -> list[Tensor]:
         """Softmax without its pass for the maximum, which is over half of its time.

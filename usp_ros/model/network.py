@@ -56,7 +56,7 @@ class Network:
             return plain
         probe, kernels = torch.randn(1, 3, 64, 96, generator=torch.Generator().manual_seed(0)), OneDnnKernels()
         try:
-            fused = Segformer(plain.architecture, self._lowered | kernels.pack(self._lowered), kernels)
+            fused = Segformer(plain.architecture, self._lowered | kernels.pack(self._lowered, self.dtype), kernels)
             error = relative_error(fused(probe).logits, plain(probe).logits)
             if error < (1e-4 if self.precision == "fp32" else 0.1):
                 return fused

@@ -98,7 +98,8 @@ class Segformer:
                 features = part
             else:
                 part = F.interpolate(part.permute(0, 3, 1, 2), features.shape[1:3], mode="bilinear")
-                features = self._boundary(part.permute(0, 2, 3, 1).add_(features))
+                # In place on the view instead, autograd would copy the whole of it three times.
+                features = self._boundary(part.add_(features.permute(0, 3, 1, 2)).permute(0, 2, 3, 1))
         assert features is not None
         return Output(self.classify(features), features)
 
