@@ -142,21 +142,22 @@ class Adapter:
         stride = 0.0 if before is None or after is None else float((after - before).abs().sum(1).mean() / 2)
         return Outcome(loss, drift, collapsed, stride)
 
-    def commit(self, outcome: Outcome) -> None:
-        """Between frames: publish the step's weights, or roll back."""
+    def commit(self, outcome: Outcome) -> bool:
+        """Between frames: publish the step's weights, or go back. Returns whether that was a rollback."""
         self.method.steps += 1
         if objection := self.guard.objection(outcome):
             self._roll_back(objection, outcome)
-            return
+            return True
         if self.guard.shorten_stride(outcome):
             rate = self.guard.record.rate_limit
             self.changed("rate reductions", f"the first step went too far; the learning rate is now {rate:.2g}")
-            return
+            return False
         for served in self.method.served:
             served.publish()
         self.guard.passed()
         self.loss = outcome.loss
         self.revision += 1
+        return False
 
     def follow_up(self, prediction: Prediction) -> Verdict:
         """Observe, learn and commit at once, for callers that have no clock to keep."""

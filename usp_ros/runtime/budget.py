@@ -16,7 +16,7 @@ class Budget:
         self._changed = threading.Condition()
         self._predicting = False
         self._interrupted = False
-        self._owed = 0.0  # seconds, as of _since
+        self._owed = 0.0  # seconds, as of _since; below zero, learning has had more than its share
         self._since = clock()
 
     def owed(self) -> float:
@@ -31,8 +31,11 @@ class Budget:
         try:
             yield
         finally:
-            self._since = self._clock()
-            self._owed = (self._since - started) * learning_share / (1 - learning_share)
+            gap, self._since = started - self._since, self._clock()
+            taken = self._since - started
+            # Learning's lead counts for up to one frame's time, so that masks catch up at full speed after a hiccup.
+            before = min(0.0, max(self._owed - gap, -taken))
+            self._owed = before + taken * learning_share / (1 - learning_share)
             self._set_predicting(False)
 
     def pause(self) -> None:

@@ -70,11 +70,8 @@ class Learner:
         if self._job is None or not wait([self._job], timeout).done:
             return
         job, self._job = self._job, None
-        if self._stepping and (outcome := job.result()):
-            rollbacks = self._adapter.counts["rollbacks"]
-            self._adapter.commit(outcome)
-            if self._adapter.counts["rollbacks"] > rollbacks:  # their pseudo-labels come from the state that failed
-                self._backlog.clear()
+        if self._stepping and (outcome := job.result()) and self._adapter.commit(outcome):
+            self._backlog.clear()  # their pseudo-labels come from the state that was rolled back
 
     def abandon(self) -> bool:
         """Drop the samples and end the step. Returns whether the thread is idle: a save goes on."""
