@@ -91,7 +91,7 @@ def test_a_missing_torch_or_a_numpy_clash_gives_the_remedy(tmp_path):
 
 
 def test_speed_runs_without_ros_and_gives_null_for_a_missing_peer(tmp_path):
-    absent = ["rclpy", "cv_bridge", "sensor_msgs", "rosbags", "onnxruntime", "openvino"]
+    absent = ["rclpy", "cv_bridge", "sensor_msgs", "rosbags", "psutil", "PIL", "matplotlib", "onnxruntime", "openvino"]
     ended = without(
         absent, ["speed", "--shape", "b0", "--size", "96x64", "--seconds", "0.1", "--json", "s.json"], tmp_path
     )
@@ -99,6 +99,7 @@ def test_speed_runs_without_ros_and_gives_null_for_a_missing_peer(tmp_path):
     result = yaml.safe_load((tmp_path / "s.json").read_text())
     times = result["models"]["b0"]["times"]
     assert times["openvino_fp32"] is None and times["plain_paper_step"]["samples"] == 1
+    assert result["models"]["b0"]["peak_memory_mb"] > 100
     assert result["forward_vs_stock"] == pytest.approx(times["stock_fp32"]["p50_ms"] / times["forward"]["p50_ms"])
 
 

@@ -1,5 +1,6 @@
 """Latency, rate and memory, beside the peers in the same run. Needs no ROS."""
 
+import mmap
 import tempfile
 import threading
 import time
@@ -11,7 +12,6 @@ from typing import Any
 
 import cv2
 import numpy as np
-import psutil
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 from tqdm import tqdm
@@ -162,12 +162,13 @@ def _matmul_peak(network: Network) -> float:
 @contextmanager
 def _peak_memory() -> Iterator[Callable[[torch.device], float]]:
     """Of the block alone, before any peer is loaded: the GPU's, or else the process's resident memory."""
-    process, done = psutil.Process(), threading.Event()
-    peaks = {"cpu": 0, "cuda": 0}
+    done, peaks = threading.Event(), {"cpu": 0, "cuda": 0}
 
     def watch() -> None:
         while not done.wait(0.01):
-            peaks["cpu"] = max(peaks["cpu"], process.memory_info().rss)
+            # Not through psutil, which a bare GPU host lacks.
+            resident_pages = int(Path("/proc/self/statm").read_text().split()[1])
+            peaks["cpu"] = max(peaks["cpu"], resident_pages * mmap.PAGESIZE)
 
     watcher = threading.Thread(target=watch, daemon=True)
     watcher.start()
