@@ -13,6 +13,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--camera-size", default="1920x1080", metavar="WIDTHxHEIGHT", help="Default: %(default)s.")
     parser.add_argument("--seconds", type=shared.positive(float), default=30, help="For each measurement. Default: 30.")
     parser.add_argument(
+        "--turns", type=shared.positive(int), default=1, help="Of the frozen and the adapting node at 80%%. Default: 1."
+    )
+    parser.add_argument(
         "--cameras", type=shared.positive(int), nargs="*", default=[1, 2, 4], metavar="N", help="Default: 1 2 4."
     )
     shared.add_json(parser)
@@ -27,13 +30,15 @@ def run(options: argparse.Namespace) -> None:
     from usp_ros.settings import resolve, title
 
     chosen = {"model": "demo"} | shared.chosen(options)
-    result = stress(chosen, camera_frames(options.data, options.camera_size), options.seconds, options.cameras)
+    frames = camera_frames(options.data, options.camera_size)
+    result = stress(chosen, frames, options.seconds, options.turns, options.cameras)
     if options.json:
         write_json(options.json, result)
     rows = [
         [
             name,
             f"{load['camera_hz']:.2f}",
+            str(load["frames"]),
             "/".join(map(str, load["masks"])),
             "/".join(map(str, load["learned"])),
             figure(load["latency"]["p50_ms"]),
@@ -43,6 +48,6 @@ def run(options: argparse.Namespace) -> None:
         for name, load in result["loads"].items()
     ]
     print(f"{title(resolve(chosen))}, {options.camera_size} cameras, {options.seconds:g} s each")
-    print(table([["load", "camera Hz", "masks", "learned", "p50 ms", "p99 ms", "not network ms"], *rows]))
+    print(table([["load", "camera Hz", "frames", "masks", "learned", "p50 ms", "p99 ms", "not network ms"], *rows]))
     for name, value in result["adapting_vs_frozen"].items():
         print(f"at 80%, {name}: {'null' if value is None else f'{value:.2f}'}")

@@ -1,7 +1,10 @@
 """The running node under measured load."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -13,6 +16,15 @@ from usp_ros.msg import FrameStatus
 from usp_ros.ros.environment import go_private
 from usp_ros.ros.rig import await_node, serialised
 from usp_ros.ros.session import Tool, node_process, open_tool
+
+_MOST_WARM_UP_FRAMES = 12
+
+
+@dataclass(frozen=True)
+class _Turn:
+    rate: float
+    frames: int  # sent by each camera
+    statuses: list[list[FrameStatus]]  # by camera
 
 
 class _Cameras:
@@ -26,21 +38,31 @@ class _Cameras:
             tool.node.create_subscription(Image, f"/usp/{name}/mask", lambda _: None, 2, raw=True)
         await_node(tool, names)
 
-    def one_by_one(self, seconds: float) -> dict[str, Any]:
+    def warm_up(self) -> None:
+        """Until a step is done, if the node learns: the first one also tests the rate, and pages its memory in."""
+        for _ in range(_MOST_WARM_UP_FRAMES):
+            self._send()
+            self._drain()
+            last = self._statuses[0][-1]
+            if self._sent > 1 and (last.model_revision or not (last.learned or last.shedding)):
+                return
+            self._tool.spin(3e-3 * last.latency_ms)
+
+    def one_by_one(self, seconds: float) -> _Turn:
         """Each frame as soon as the last is answered: the top rate at which none waits."""
         started = self._begin()
         while time.monotonic() - started < seconds:
             self._send()
             self._drain()
-        return self._summary(self._sent / (time.monotonic() - started))
+        return self._turn(self._sent / (time.monotonic() - started))
 
-    def paced(self, rate: float, seconds: float) -> dict[str, Any]:
+    def paced(self, rate: float, seconds: float) -> _Turn:
         started = self._begin()
         for index in range(max(1, round(rate * seconds))):
             self._tool.spin(started + index / rate - time.monotonic())
             self._send()
         self._drain()
-        return self._summary(rate)
+        return self._turn(rate)
 
     def _begin(self) -> float:
         self._sent = 0
@@ -64,43 +86,38 @@ class _Cameras:
         patience = 2 + 3e-3 * max(status.latency_ms for statuses in self._statuses for status in statuses)
         self._tool.spin_until(lambda: accounted() >= self._sent * len(self._statuses), patience)
 
-    def _summary(self, rate: float) -> dict[str, Any]:
-        every = [status for statuses in self._statuses for status in statuses]
-        return {
-            "camera_hz": rate,
-            "frames": self._sent,
-            "masks": [sum(not status.refused for status in statuses) for statuses in self._statuses],
-            "learned": [sum(status.learned for status in statuses) for statuses in self._statuses],
-            "latency": percentiles([status.latency_ms / 1e3 for status in every]),
-            "overhead": percentiles([(status.latency_ms - status.network_ms) / 1e3 for status in every]),
-        }
+    def _turn(self, rate: float) -> _Turn:
+        return _Turn(rate, self._sent, [list(statuses) for statuses in self._statuses])
 
 
 def stress(
-    chosen: Mapping[str, Any], images: Sequence[np.ndarray], seconds: float, counts: Sequence[int]
+    chosen: Mapping[str, Any], images: Sequence[np.ndarray], seconds: float, turns: int, counts: Sequence[int]
 ) -> dict[str, Any]:
     go_private()
-    frames, loads = serialised(images), {}
+    frames, taken = serialised(images), defaultdict(list)
 
-    def run(count: int, method: Mapping[str, Any], plan: Mapping[str, float | None]) -> None:
+    @contextmanager
+    def node(count: int, **method: str) -> Iterator[_Cameras]:
         names = [f"camera{number}" for number in range(count)]
         with open_tool("usp_stress") as tool, node_process(tool, {**chosen, **method, "cameras": names}):
             cameras = _Cameras(tool, names, frames)
-            cameras.one_by_one(min(seconds, 3))
-            for name, share in plan.items():
-                if share is None:
-                    loads[name] = cameras.one_by_one(seconds / 4)
-                else:
-                    loads[name] = cameras.paced(share * top_rate(), seconds)
+            cameras.warm_up()
+            yield cameras
 
-    def top_rate() -> float:
-        # From the node's own time for a frame: the rate above also holds the wait for the next one.
-        return 1e3 / loads["frozen, one by one"]["latency"]["p50_ms"]
-
-    run(1, {"method": "source"}, {"frozen, one by one": None, "frozen at 80%": 0.8})
-    run(1, {}, {"adapting at 80%": 0.8})
+    # Each turn has its own top rate, so that a machine whose speed wanders is loaded alike in all.
+    for _ in range(turns):
+        with node(1, method="source") as cameras:
+            taken["frozen, one by one"].append(alone := cameras.one_by_one(seconds / 4))
+            # From the node's own time for a frame: the turn's rate also holds the wait for the next one.
+            top_rate = 1e3 / _summary([alone])["latency"]["p50_ms"]
+            taken["frozen at 80%"].append(cameras.paced(0.8 * top_rate, seconds))
+        with node(1) as cameras:
+            taken["adapting at 80%"].append(cameras.paced(0.8 * top_rate, seconds))
     for count in counts:
-        run(count, {}, {f"{count} x adapting at 150%": 1.5})
+        with node(count) as cameras:
+            taken[f"{count} x adapting at 150%"].append(cameras.paced(1.5 * top_rate, seconds))
+
+    loads = {name: _summary(each) for name, each in taken.items()}
     frozen, adapting = loads["frozen at 80%"], loads["adapting at 80%"]
     tails = adapting["latency"]["p99_ms"], frozen["latency"]["p99_ms"]
     ratios = {
@@ -109,3 +126,19 @@ def stress(
         "p99 latency": tails[0] / tails[1] if all(tails) else None,
     }
     return {"loads": loads, "adapting_vs_frozen": ratios}
+
+
+def _summary(turns: Sequence[_Turn]) -> dict[str, Any]:
+    by_camera = [
+        [status for statuses in camera for status in statuses]
+        for camera in zip(*(turn.statuses for turn in turns), strict=True)
+    ]
+    every = [status for statuses in by_camera for status in statuses]
+    return {
+        "camera_hz": float(np.mean([turn.rate for turn in turns])),
+        "frames": sum(turn.frames for turn in turns),
+        "masks": [sum(not status.refused for status in statuses) for statuses in by_camera],
+        "learned": [sum(status.learned for status in statuses) for statuses in by_camera],
+        "latency": percentiles([status.latency_ms / 1e3 for status in every]),
+        "overhead": percentiles([(status.latency_ms - status.network_ms) / 1e3 for status in every]),
+    }
