@@ -88,16 +88,31 @@ def test_statistics_loss():
     # Every second column is read: channel 0 has mean 2 and deviation 1, channel 1 mean 0 and deviation e.
     features = torch.tensor([[1, -math.e], [9, 9], [3, math.e], [9, 9]]).repeat(500, 1)[None, None]
     ones = torch.ones(1, 1, 1, 2000)
-    loss = losses.statistics(features, ones, ones, torch.zeros(2), match_classes=False)
+    loss = losses.statistics(features, ones, ones, torch.zeros(2), class_axes=None)
     assert loss.item() == pytest.approx((2**2 + 1**2) / 2, rel=1e-4)
 
 
 def test_class_matching_explains_content_but_not_weather():
     means, crowded = torch.tensor([[1.0, 0], [-1, 0]]), torch.tensor([0.9, 0.1])
-    # Ridge leaves 0.04 / (0.36 + 0.04) of the mean's 0.8.
-    assert losses.closest_mix(crowded, means).tolist() == pytest.approx([0.54, 0.46], abs=1e-4)
+    # Ridge leaves 0.004 / (0.36 + 0.004) of the mean's 0.8.
+    assert losses.closest_mix(crowded, means).tolist() == pytest.approx([0.5044, 0.4956], abs=1e-4)
     foggy = means + torch.tensor([0, 2.0])
     assert (losses.closest_mix(crowded, foggy) @ foggy)[1].item() == pytest.approx(2)
+
+
+def test_a_view_of_one_class_is_not_pushed_towards_the_others():
+    classifier = torch.zeros(2, 8, 1, 1)
+    classifier[:, 0, 0, 0], classifier[:, 1, 0, 0] = torch.tensor([1.0, -1]), 5  # only channel 0 tells them apart
+    axes = losses.classifier_axes({"head.classify.weight": classifier, "head.norm.weight": torch.ones(8)})
+    ones, spread = torch.ones(1, 1, 1, 2000), torch.tensor([1.0, 0, -1, 0]).repeat(500)[None, None, :, None]
+    along, across = (losses.statistics(spread + 2 * shift, ones, ones, 0, axes).item() for shift in torch.eye(8)[:2])
+    assert along == pytest.approx(0, abs=1e-6) and across == pytest.approx(2**2 / 8, rel=1e-4)
+
+
+def test_a_model_of_many_classes_keeps_most_channels_to_align():
+    weights = {"head.classify.weight": torch.randn(150, 32, 1, 1), "head.norm.weight": torch.ones(32)}
+    axes = losses.classifier_axes(weights)
+    assert torch.allclose(axes @ axes.T, torch.eye(8), atol=1e-5)
 
 
 def test_tone_prompt_starts_at_zero_and_undoes_haze_and_specks(network):

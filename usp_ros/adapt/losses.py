@@ -1,5 +1,7 @@
 """The losses. None reads a pixel where `valid` is 0, and none makes the host wait for the device."""
 
+from collections.abc import Mapping
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -7,7 +9,7 @@ from torch import Tensor
 from usp_ros.model.masks import resize
 
 # How dear a change of the class mix is, against the distance that it explains.
-_MIX_PENALTY = 0.02
+_MIX_PENALTY = 0.002
 
 
 def valid_at(valid: Tensor, size: tuple[int, ...]) -> Tensor:
@@ -22,21 +24,36 @@ def consistency(logits: Tensor, teacher: Tensor, valid: Tensor, threshold: float
     return (F.cross_entropy(resize(logits, label.shape[1:]), label, reduction="none") * weight).mean()
 
 
-def statistics(features: Tensor, classes: Tensor, valid: Tensor, floor: Tensor, match_classes: bool) -> Tensor:
+def statistics(features: Tensor, classes: Tensor, valid: Tensor, floor: Tensor, class_axes: Tensor | None) -> Tensor:
     """The mean over channels of mean^2 + ln(deviation)^2, for features that the source data made standard.
 
     `classes` holds each pixel's class probabilities. `floor` is BatchNorm's epsilon in those units.
+    With `class_axes`, what another mix of classes would explain does not count.
     """
     pixels = features[0, ::2, ::2].float().flatten(0, 1)
     members = (classes[0] * valid_at(valid, classes.shape[2:]))[:, ::2, ::2].flatten(1)
     counts = members.sum(1) + 1e-3
     means, squares = (members @ power / counts[:, None] for power in (pixels, pixels.square()))
     mix = counts / counts.sum()
-    if match_classes:
+    if class_axes is not None:
         mix = closest_mix(mix, means.detach())
     mean = mix @ means
     variance = (mix @ squares - mean.square()).clamp_min(0) + floor
+    if class_axes is not None:
+        mean = mean - class_axes @ mean @ class_axes
     return (mean.square() + (variance.log() / 2).square()).mean()
+
+
+def classifier_axes(weights: Mapping[str, Tensor]) -> Tensor:
+    """Orthonormal rows: the directions of the head's features that tell one class from another.
+
+    No reweighting restores a class that is out of view, and to move the mean along these would paint it in.
+    """
+    classifier = weights["head.classify.weight"].flatten(1)
+    contrasts = (classifier - classifier.mean(0)) * weights["head.norm.weight"]
+    _, strengths, axes = torch.linalg.svd(contrasts, full_matrices=False)
+    # Classes that were never trained add no direction, and a model of many classes must keep some to align.
+    return axes[strengths > 0.01 * strengths[0]][: axes.shape[1] // 4]
 
 
 def closest_mix(mix: Tensor, means: Tensor) -> Tensor:

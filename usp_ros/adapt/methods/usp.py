@@ -32,6 +32,7 @@ class Usp(Method):
         self.capturable = settings.one_pass and settings.prompt_keep == 1
         epsilon = self.network.checkpoint.architecture.batch_norm_eps
         self._variance_floor = epsilon / (self.network.weights["head.norm.running_var"] + epsilon) + 1e-6
+        self._class_axes = losses.classifier_axes(self.network.weights) if settings.class_matching else None
 
     def predict(self, images: Tensor, cameras: Sequence[str], hints: Tensor) -> Segmented:
         if self.prompt is None:
@@ -88,6 +89,6 @@ class Usp(Method):
         )
         if settings.statistics_weight:
             loss = loss + settings.statistics_weight * losses.statistics(
-                features, logits.detach().softmax(1), sample.valid, self._variance_floor, settings.class_matching
+                features, logits.detach().softmax(1), sample.valid, self._variance_floor, self._class_axes
             )
         return loss
