@@ -29,6 +29,8 @@ from usp_ros.model.segformer import Segformer, lower
 from usp_ros.settings import Settings
 
 _MIN_ROUNDS, _MAX_ROUNDS = 3, 300
+_CALLS_IN_A_ROUND = {"predict": 8, "forward": 2, "matmul": 6}
+_MATMUL_SIDE = {"cpu": 2048, "cuda": 8192}
 
 
 def measure(checkpoint: Checkpoint, settings: Settings, seconds: float) -> dict[str, Any]:
@@ -58,6 +60,7 @@ def measure(checkpoint: Checkpoint, settings: Settings, seconds: float) -> dict[
     if wrong := [name for name, error in errors.items() if not error < 0.2]:
         raise UspError(f"{wrong[0]} does not compute the stock model's logits, so its time would mean nothing")
 
+    runs["matmul"] = _matmul(network)
     runs = {name: torch.no_grad()(run) for name, run in runs.items()} | {"predict": adapting.predict}
     runs |= {"learn": adapting.learn} if adapter.method.student else {}
     samples = _interleaved(runs, device, seconds, checkpoint.name)
@@ -101,7 +104,7 @@ def _interleaved(runs: Mapping[str, Run], device: torch.device, seconds: float, 
             if number >= _MIN_ROUNDS and time.monotonic() - started > seconds:
                 break
             for key, run in runs.items():
-                samples[key] += [_timed(run, device) for _ in range({"predict": 8, "forward": 2}.get(key, 1))]
+                samples[key] += [_timed(run, device) for _ in range(_CALLS_IN_A_ROUND.get(key, 1))]
             bar.update(round(min(time.monotonic() - started, seconds)) - bar.n)
     return samples
 
@@ -118,7 +121,8 @@ def _summary(
         return best, median[best] / median[ours] if best else None
 
     (best, ahead), (best_fp32, ahead_fp32) = lead("forward", network.precision), lead("forward_fp32", "fp32")
-    flops, peak = _flops(network.checkpoint, size), _matmul_peak(network)
+    flops = _flops(network.checkpoint, size)
+    peak = 2 * _MATMUL_SIDE[network.device.type] ** 3 / min(samples["matmul"])
     names = ("forward", "forward_fp32", "predict", "learn", *PEERS, "plain_paper_step")
     return {
         "model": network.checkpoint.name,
@@ -149,14 +153,10 @@ def _flops(checkpoint: Checkpoint, size: tuple[int, int]) -> float:
     return counter.get_total_flops()
 
 
-def _matmul_peak(network: Network) -> float:
-    side = 8192 if network.device.type == "cuda" else 2048
+def _matmul(network: Network) -> Run:
+    side = _MATMUL_SIDE[network.device.type]
     matrix, bias = (torch.randn(shape, device=network.device).to(network.dtype) for shape in ((side, side), side))
-    with torch.no_grad():
-        best = min(
-            _timed(lambda: network.source.kernels.linear(matrix, matrix, bias), network.device) for _ in range(6)
-        )
-    return 2 * side**3 / best
+    return lambda: network.source.kernels.linear(matrix, matrix, bias)
 
 
 @contextmanager
