@@ -17,7 +17,7 @@ from usp_ros.ros.environment import go_private
 from usp_ros.ros.rig import await_node, serialised
 from usp_ros.ros.session import Tool, node_process, open_tool
 
-_MOST_WARM_UP_FRAMES = 12
+_MOST_WARM_UP_FRAMES = 40
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class _Cameras:
             last = self._statuses[0][-1]
             if self._sent > 1 and (last.model_revision or not (last.learned or last.shedding)):
                 return
-            self._tool.spin(3e-3 * last.latency_ms)
+            self._tool.spin(0.5)  # for the step; much longer, and the node would report a silent camera
 
     def one_by_one(self, seconds: float) -> _Turn:
         """Each frame as soon as the last is answered: the top rate at which none waits."""
