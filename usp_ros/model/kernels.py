@@ -44,8 +44,8 @@ class Kernels:
             parts = math.gcd(shape[1], torch.get_num_threads())
             query = query.reshape(shape[0] * parts, -1, *shape[2:])
             key, value = key.repeat_interleave(parts, 0), value.repeat_interleave(parts, 0)
-        attended = F.scaled_dot_product_attention(*(t.transpose(1, 2) for t in (query, key, value)), scale=1.0)
-        return attended.transpose(1, 2).reshape(shape)
+        query, key, value = (t.transpose(1, 2) for t in (query, key, value))
+        return F.scaled_dot_product_attention(query, key, value, scale=1.0).transpose(1, 2).reshape(shape)
 
     def _attend_tiles(self, tiles: Sequence[Tensor], key: Tensor, value: Tensor) -> list[Tensor]:
         return [(tile @ key.mT).softmax(-1) @ value for tile in tiles]
