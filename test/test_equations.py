@@ -94,19 +94,19 @@ def test_statistics_loss():
 
 def test_class_matching_explains_content_but_not_weather():
     means, crowded = torch.tensor([[1.0, 0], [-1, 0]]), torch.tensor([0.9, 0.1])
-    # Ridge leaves 0.004 / (0.36 + 0.004) of the mean's 0.8.
-    assert losses.closest_mix(crowded, means).tolist() == pytest.approx([0.5044, 0.4956], abs=1e-4)
+    # Ridge leaves 0.04 / (0.36 + 0.04) of the mean's 0.8.
+    assert losses.closest_mix(crowded, means).tolist() == pytest.approx([0.54, 0.46], abs=1e-4)
     foggy = means + torch.tensor([0, 2.0])
     assert (losses.closest_mix(crowded, foggy) @ foggy)[1].item() == pytest.approx(2)
 
 
-def test_a_view_of_one_class_is_not_pushed_towards_the_others():
+def test_a_view_of_one_class_is_pushed_less_towards_the_others():
     classifier = torch.zeros(2, 8, 1, 1)
     classifier[:, 0, 0, 0], classifier[:, 1, 0, 0] = torch.tensor([1.0, -1]), 5  # only channel 0 tells them apart
     axes = losses.classifier_axes({"head.classify.weight": classifier, "head.norm.weight": torch.ones(8)})
     ones, spread = torch.ones(1, 1, 1, 2000), torch.tensor([1.0, 0, -1, 0]).repeat(500)[None, None, :, None]
     along, across = (losses.statistics(spread + 2 * shift, ones, ones, 0, axes).item() for shift in torch.eye(8)[:2])
-    assert along == pytest.approx(0, abs=1e-6) and across == pytest.approx(2**2 / 8, rel=1e-4)
+    assert (along, across) == pytest.approx(((2 / 3) ** 2 / 8, 2**2 / 8), rel=1e-4)
 
 
 def test_a_model_of_many_classes_keeps_most_channels_to_align():

@@ -161,3 +161,18 @@ def test_on_real_frames_frozen_scores_as_known_and_the_default_gains(usp, camvid
         usp(*command, "--json", "adapted.json")
         frozen, adapted = (scores(tmp_path / name)[0][3] for name in ("frozen.json", "adapted.json"))
         assert frozen == pytest.approx(known, abs=0.3) and adapted > frozen + gain
+
+
+def test_the_gain_outlasts_a_long_drive_in_one_weather(usp, camvid, tmp_path):
+    usp(
+        "evaluate",
+        camvid / "camvid/dusk",
+        "--model",
+        camvid / "segformer-b0-camvid",
+        "--rounds",
+        "3",
+        "--json",
+        "long.json",
+    )
+    first, _, last = (row[3] for row in scores(tmp_path / "long.json"))
+    assert last > first - 0.5

@@ -85,7 +85,7 @@ def test_an_absurd_rate_is_caught_and_lowered(make_adapter, drives, rate):
 
 
 def test_a_first_step_that_goes_too_far_is_taken_back(make_adapter, drives):
-    adapter = make_adapter(learning_rate=6e-4)
+    adapter = make_adapter(learning_rate=1e-3)
     drive(adapter, [drives["night"][0].image])
     assert dict(adapter.counts) == {"rate reductions": 1} and same(adapter.method.student, adapter.method.initial)
     assert adapter.guard.rates()[0] < 4e-4

@@ -73,7 +73,7 @@ class Settings:
         True, "One pass gives mask, entropy and pseudo-label. Otherwise the teacher has its own pass and views."
     )
     teacher_momentum: float = setting(0.0, "The share of itself that the teacher keeps (alpha).", limits=(0, 1))
-    source_pull: float = setting(0.02, "How far each step moves the student back to the source.", limits=(0, 1))
+    source_pull: float = setting(0.1, "How far each step moves the student back to the source.", limits=(0, 1))
     statistics_weight: float = setting(1.0, "Weight of the loss on the head's statistics.", limits=(0, 100))
     class_matching: bool = setting(True, "Discount what the scene's class mix explains of those statistics.")
     consistency_weight: float = setting(0.5, "Weight of the loss against the pseudo-label.", limits=(0, 100))
@@ -92,7 +92,7 @@ class Settings:
     prompt_learning_rate: float = setting(
         0.06, "Adam's rate for the prompt; 0.001 for a zero-started S to H.", limits=(0, 10), live=True
     )
-    prompt_pull: float = setting(0.01, "How far each step moves the prompt back to its start.", limits=(0, 1))
+    prompt_pull: float = setting(0.025, "How far each step moves the prompt back to its start.", limits=(0, 1))
     prompt_pace: float = setting(
         0.0, "The prompt keeps this share of a step, times the mean entropy; 0 keeps all of it.", limits=(0, 1)
     )

@@ -9,7 +9,9 @@ from torch import Tensor
 from usp_ros.model.masks import resize
 
 # How dear a change of the class mix is, against the distance that it explains.
-_MIX_PENALTY = 0.002
+_MIX_PENALTY = 0.02
+# Of the mean along the classifier's axes. With none of it, self-training grows the large classes unopposed.
+_CLASS_AXES_KEPT = 1 / 3
 
 
 def valid_at(valid: Tensor, size: tuple[int, ...]) -> Tensor:
@@ -28,7 +30,7 @@ def statistics(features: Tensor, classes: Tensor, valid: Tensor, floor: Tensor, 
     """The mean over channels of mean^2 + ln(deviation)^2, for features that the source data made standard.
 
     `classes` holds each pixel's class probabilities. `floor` is BatchNorm's epsilon in those units.
-    With `class_axes`, what another mix of classes would explain does not count.
+    With `class_axes`, what another mix of classes would explain is discounted.
     """
     pixels = features[0, ::2, ::2].float().flatten(0, 1)
     members = (classes[0] * valid_at(valid, classes.shape[2:]))[:, ::2, ::2].flatten(1)
@@ -40,14 +42,14 @@ def statistics(features: Tensor, classes: Tensor, valid: Tensor, floor: Tensor, 
     mean = mix @ means
     variance = (mix @ squares - mean.square()).clamp_min(0) + floor
     if class_axes is not None:
-        mean = mean - class_axes @ mean @ class_axes
+        mean = mean - (1 - _CLASS_AXES_KEPT) * (class_axes @ mean @ class_axes)
     return (mean.square() + (variance.log() / 2).square()).mean()
 
 
 def classifier_axes(weights: Mapping[str, Tensor]) -> Tensor:
     """Orthonormal rows: the directions of the head's features that tell one class from another.
 
-    No reweighting restores a class that is out of view, and to move the mean along these would paint it in.
+    No reweighting restores a class that is out of view, and to move the mean along these paints it in.
     """
     classifier = weights["head.classify.weight"].flatten(1)
     contrasts = (classifier - classifier.mean(0)) * weights["head.norm.weight"]
