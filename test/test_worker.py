@@ -2,9 +2,7 @@
 
 import queue
 import threading
-import time
 
-import psutil
 import pytest
 import torch
 from helpers import copy_of, drive, same
@@ -118,23 +116,6 @@ def test_without_shedding_the_worker_is_the_offline_loop(start, make_adapter, fo
     settle(worker)
     drive(offline, fog[:5])
     assert transport.order == ["mask", "learn"] * 5 and same(live.method.tensors(), offline.method.tensors())
-
-
-def test_threads_that_take_turns_keep_one_openmp_team_between_them(start, make_adapter, fog, request):
-    threads = torch.get_num_threads()
-    request.addfinalizer(lambda: torch.set_num_threads(threads))
-    torch.set_num_threads(8)
-    offline, live = make_adapter(), make_adapter()
-    drive(offline, fog[:2])
-    with_one_team = psutil.Process().num_threads()
-    worker, transport = start(live)
-    for image in fog[:3]:
-        transport.send(worker, image)
-        settle(worker)
-    deadline = time.monotonic() + 10  # a released team's threads end on their own
-    while (added := psutil.Process().num_threads() - with_one_team) > 2 and time.monotonic() < deadline:
-        time.sleep(0.01)
-    assert added <= 2  # the worker and the learner
 
 
 def test_masks_go_on_while_a_step_hangs(start, make_adapter, fog):

@@ -5,8 +5,6 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from usp_ros.runtime.openmp import release_team
-
 
 class Interrupted(Exception):
     """Ends a learning step at a pause, before it has changed a weight."""
@@ -42,8 +40,6 @@ class Budget:
 
     def pause(self) -> None:
         """Called by the learner between blocks of the network."""
-        if self._predicting:
-            release_team()
         with self._changed:
             self._changed.wait_for(lambda: self._interrupted or not self._predicting)
             if self._interrupted:

@@ -14,7 +14,6 @@ from usp_ros.adapt.guard import Outcome
 from usp_ros.adapt.prediction import Sample
 from usp_ros.model.device import out_of_memory, own_stream
 from usp_ros.runtime.budget import Budget, Interrupted
-from usp_ros.runtime.openmp import release_team
 
 _log = logging.getLogger(__name__)
 _FIRST_REST, _LONGEST_REST = 2.0, 120.0
@@ -48,13 +47,7 @@ class Learner:
         return not taken and time.monotonic() >= self._resting_until
 
     def start(self, job: Callable[[], Any]) -> Future[Any]:
-        def run() -> Any:
-            try:
-                return job()
-            finally:
-                release_team()
-
-        self._job, self._stepping = self._thread.submit(run), ""
+        self._job, self._stepping = self._thread.submit(job), ""
         self._job.add_done_callback(lambda _: self._wake())
         return self._job
 
@@ -62,13 +55,10 @@ class Learner:
         self._backlog[sample.camera] = sample
 
     def start_step(self) -> None:
-        """Begin one if there is a sample, and leave the cores to it."""
         if self.idle and self._backlog:
             sample = self._backlog.pop(next(iter(self._backlog)))
             self.start(lambda: self._step(sample))
             self._stepping = sample.camera
-        if self.stepping and self._adapter.network.device.type == "cpu":
-            release_team()
 
     def finish(self) -> None:
         while self._backlog or not self.idle:

@@ -16,7 +16,6 @@ from usp_ros.adapt.prediction import Prediction
 from usp_ros.errors import FrameError, UspError
 from usp_ros.model.device import out_of_memory, own_stream
 from usp_ros.runtime.learner import Learner
-from usp_ros.runtime.openmp import release_team
 from usp_ros.runtime.slots import Arrival, Slots
 
 _log = logging.getLogger(__name__)
@@ -52,7 +51,6 @@ class Worker:
         self._pending: list[_Request] = []
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._run, name="worker", daemon=True)
-        release_team()  # the caller's, from loading the model
         self._thread.start()
 
     def request(self, action: Callable[[], Any], *, urgent: bool = True) -> Future[Any]:
