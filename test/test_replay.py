@@ -3,6 +3,7 @@
 import json
 import signal
 import subprocess
+import sys
 
 import cv2
 import pytest
@@ -34,8 +35,9 @@ def bags(tmp_path_factory):
     return folder
 
 
-def run(tool, *words):
-    process = subprocess.Popen([*USP, *map(str, words)], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+def run(tool, *words, command=USP):
+    words = [*command, *map(str, words)]
+    process = subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
     try:
         assert tool.spin_until(lambda: process.poll() is not None, 90)
     finally:
@@ -77,6 +79,21 @@ def test_a_looped_replay_ends_cleanly_on_ctrl_c(node, bags):
     finally:
         process.send_signal(signal.SIGINT)
     assert process.wait(10) == 0 and statuses[16].header == statuses[0].header
+
+
+def test_ctrl_c_while_rclpy_builds_a_message_ends_a_replay_cleanly(tool, node, bags):
+    script = """
+import signal, sys
+sys.path.remove("")
+from usp_ros.cli.main import main
+from usp_ros.msg import FrameStatus
+build = FrameStatus.__init__
+FrameStatus.__init__ = lambda self: (signal.raise_signal(signal.SIGINT), build(self))[1]
+main()
+"""
+    status, out = run(tool, "replay", bags / "raw", "--loop", "--lockstep", command=[sys.executable, "-c", script])
+    assert status == 0 and "Traceback" not in out, out
+    assert tool.get_parameter(node.name, "shed_learning").bool_value
 
 
 def test_the_live_node_scores_as_evaluate_does(tool, node, bags, usp, tmp_path):

@@ -2,13 +2,13 @@
 
 import argparse
 import logging
-import signal
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
 from usp_ros.cli import bag, demo, evaluate, export, node, process, replay, report, score, soak, speed, stress
 from usp_ros.cli.remedies import explain
+from usp_ros.runtime.interrupts import interruptible
 from usp_ros.runtime.process import tune
 
 COMMANDS = (demo, node, bag, replay, process, evaluate, score, report, export, speed, stress, soak)
@@ -21,8 +21,8 @@ def parser() -> argparse.ArgumentParser:
         summary = module.__doc__ or ""
         name = module.__name__.rpartition(".")[2]
         command = commands.add_parser(name, help=summary.partition("\n")[0], description=summary)
+        command.set_defaults(run=module.run, interrupted_status=130)
         module.add_arguments(command)
-        command.set_defaults(run=module.run)
     return top
 
 
@@ -32,22 +32,14 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     options = parser().parse_args(words[:split], argparse.Namespace(ros_arguments=words[split:]))
     logging.basicConfig(format="%(message)s")
     logging.getLogger("usp_ros").setLevel(logging.INFO)
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, _interrupt)
     tune()
     try:
-        options.run(options)
+        with interruptible():
+            options.run(options)
     except KeyboardInterrupt:
-        sys.exit(130)
+        sys.exit(options.interrupted_status)
     except Exception as error:
         if (message := explain(error)) is None:
             raise
         sys.exit(f"usp: {message}")
     sys.exit(0)
-
-
-def _interrupt(*_: object) -> None:
-    """Unwind once, so that half-written outputs are removed. `ros2 launch` repeats the signal."""
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.SIG_IGN)
-    raise KeyboardInterrupt

@@ -1,7 +1,6 @@
 """Publish a bag, once a node is ready for it."""
 
 import argparse
-from contextlib import suppress
 
 from usp_ros.cli import options as shared
 
@@ -15,20 +14,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--loop", action="store_true", help="Start again at the end, until Ctrl-C.")
     shared.add_topic(parser)
     shared.add_waiting(parser)
+    parser.set_defaults(interrupted_status=0)  # Ctrl-C is the ordinary way to end a replay
 
 
 def run(options: argparse.Namespace) -> None:
-    with suppress(KeyboardInterrupt):  # the ordinary way to end a replay
-        from tqdm import tqdm
+    from tqdm import tqdm
 
-        from usp_ros.data.bag_reader import Bag
-        from usp_ros.ros.replay import Playback, Player
-        from usp_ros.ros.session import open_tool
+    from usp_ros.data.bag_reader import Bag
+    from usp_ros.ros.replay import Playback, Player
+    from usp_ros.ros.session import open_tool
 
-        playback = Playback(options.topic, options.to, options.lockstep, options.rate, options.loop, options.timeout)
-        with Bag(options.bag) as bag, open_tool("usp_replay", options.ros_arguments) as tool:
-            player = Player(tool, bag, playback)
-            player.connect()
-            with tqdm(total=None if options.loop else player.frames, unit="frame", disable=None) as bar:
-                player.play(lambda *_: bar.update())
-        print(f"replayed {player.frames} frames of {player.source}")
+    playback = Playback(options.topic, options.to, options.lockstep, options.rate, options.loop, options.timeout)
+    with Bag(options.bag) as bag, open_tool("usp_replay", options.ros_arguments) as tool:
+        player = Player(tool, bag, playback)
+        player.connect()
+        with tqdm(total=None if options.loop else player.frames, unit="frame", disable=None) as bar:
+            player.play(lambda *_: bar.update())
+    print(f"replayed {player.frames} frames of {player.source}")

@@ -183,9 +183,9 @@ class Player:
         """In lockstep, timing must not decide which frames are learned from."""
         tool = self._tool
         sheds = self._playback.lockstep and self.node and tool.get_parameter(self.node, "shed_learning").bool_value
-        if sheds:
-            tool.set_parameter(self.node, "shed_learning", False)
         try:
+            if sheds:
+                tool.set_parameter(self.node, "shed_learning", False)
             yield
         finally:
             if sheds:

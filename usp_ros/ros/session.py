@@ -21,6 +21,7 @@ from rclpy.signals import SignalHandlerOptions
 
 from usp_ros.errors import SettingError, UspError
 from usp_ros.ros import environment
+from usp_ros.runtime.interrupts import held_back
 
 
 def init(arguments: Sequence[str] = ()) -> None:
@@ -47,7 +48,8 @@ class Tool:
             if ended := [process.returncode for process in self.watched if process.poll() is not None]:
                 raise UspError(f"the node exited with status {ended[0]}; its log says why")
             left = deadline - time.monotonic()
-            self._executor.spin_once(timeout_sec=min(max(left, 0.0), 0.05))
+            with held_back():  # cleaning up needs the executor, and an interrupt inside can leave it broken
+                self._executor.spin_once(timeout_sec=min(max(left, 0.0), 0.05))
             if left <= 0:
                 return bool(done())
         return True
