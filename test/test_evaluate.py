@@ -80,6 +80,25 @@ def test_a_result_is_not_reused_for_changed_files(usp, acdc, tmp_path):
     assert "class 26" in usp(*command, fails=True)
 
 
+def test_scores_from_other_code_are_neither_reused_nor_continued(usp, acdc, tmp_path, monkeypatch):
+    command = ["evaluate", acdc, "--model", "demo", "--conditions", "night,fog", "--json", "out.json"]
+    driven, score_drive = [], evaluate._score_drive
+
+    def killed_once(adapter, drive, *rest, **more):
+        driven.append(drive.condition)
+        if len(driven) == 2:
+            raise KeyboardInterrupt
+        return score_drive(adapter, drive, *rest, **more)
+
+    monkeypatch.setattr(evaluate, "_score_drive", killed_once)
+    monkeypatch.setattr(evaluate, "_SCORED_CODE", [tmp_path])
+    monkeypatch.setattr(evaluate, "_code_digest", evaluate._code_digest.__wrapped__)
+    for rate in (1, 2, 3, 3):
+        (tmp_path / "method.py").write_text(f"rate = {rate}")
+        usp(*command, fails=rate == 1)
+    assert driven == ["night", "fog"] * 3
+
+
 def test_reset_between_is_each_condition_alone(usp, acdc, tmp_path):
     common = ["evaluate", acdc, "--model", "demo", "--preset", "paper", "--size", "64x64", "--json"]
     usp(*common, "both.json", "--reset-between")

@@ -1,10 +1,12 @@
 """Scoring a method on a dataset: each frame is scored before it is learned from."""
 
 import base64
+import hashlib
 import json
 import logging
 import time
 from dataclasses import asdict
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +33,7 @@ from usp_ros.settings import Settings
 _log = logging.getLogger(__name__)
 _WINDOW = 20  # frames behind each point of the timeline
 _STRIP_WIDTH = 320
+_SCORED_CODE = [Path(__file__).parents[1] / folder for folder in ("adapt", "bench", "data", "model")]
 
 
 def check_data(dataset: Dataset) -> None:
@@ -58,14 +61,15 @@ def evaluate(
             "drives": [(drive.condition, drive.count, drive.fingerprint) for drive in dataset.drives],
         },
     }
-    identity = json.loads(json.dumps(identity))
-    if path and path.exists() and (finished := read_result(path)).get("run") == identity:
+    identity, code = json.loads(json.dumps(identity)), _code_digest()
+    finished = read_result(path) if path and path.exists() else {}
+    if finished.get("run") == identity and finished.get("code") == code:
         _log.info("%s is finished already; remove it to run again", path)
         return finished
 
     adapter = Adapter(network, settings)
     progress = path.with_name(f"{path.name}.progress") if path else None
-    rows = _resume(adapter, progress, identity) if progress and progress.exists() else []
+    rows = _resume(adapter, progress, identity, code) if progress and progress.exists() else []
     plan = [(number + 1, drive) for number in range(protocol.rounds) for drive in dataset.drives]
     done = sum(drive.count for _, drive in plan[: len(rows)])
     with tqdm(desc=name, total=protocol.rounds * dataset.count, initial=done, unit="frame", disable=None) as bar:
@@ -76,7 +80,7 @@ def evaluate(
             rows.append({"round": number, "condition": drive.condition} | row)
             if progress and len(rows) < len(plan):
                 captured = state.capture(adapter)
-                captured.values["evaluation"] = {"run": identity, "rows": rows}
+                captured.values["evaluation"] = {"run": identity, "code": code, "rows": rows}
                 state.write(captured, network.checkpoint, progress)
 
     figures = published(settings, dataset, protocol.rounds, protocol.reset_between)
@@ -88,6 +92,7 @@ def evaluate(
         "mean_miou": mean_miou(rows),
         "hardware": hardware(network.device),
         "run": identity,
+        "code": code,
         "results": [row | {"published_miou": figure} for row, figure in zip(rows, figures, strict=True)],
     }
     if path and progress:
@@ -96,10 +101,20 @@ def evaluate(
     return result
 
 
-def _resume(adapter: Adapter, progress: Path, identity: dict[str, Any]) -> list[dict[str, Any]]:
+@cache
+def _code_digest() -> str:
+    """Not the version: whoever edits a method and runs the command again must get the new scores."""
+    files = sorted(file for folder in _SCORED_CODE for file in folder.rglob("*.py") if file.is_file())
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
+
+
+def _resume(adapter: Adapter, progress: Path, identity: dict[str, Any], code: str) -> list[dict[str, Any]]:
     saved = state.read(progress, adapter.network.checkpoint)
     if saved.values["evaluation"]["run"] != identity:
         raise DataError(f"{progress} is an unfinished run with other data or settings; remove it, or finish that run")
+    if saved.values["evaluation"].get("code") != code:
+        _log.info("the code has changed since %s was written; starting from the first condition", progress)
+        return []
     state.restore(adapter, saved)
     rows = saved.values["evaluation"]["rows"]
     _log.info("resuming after %s in round %d", rows[-1]["condition"], rows[-1]["round"])
