@@ -4,12 +4,16 @@ import os
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import psutil
 import pytest
 from helpers import save
+from lifecycle_msgs.msg import Transition
+from lifecycle_msgs.srv import ChangeState
 from rclpy.qos import ReliabilityPolicy
+from rclpy.utilities import get_rmw_implementation_identifier
 from ros_helpers import BEST_EFFORT, RunningNode, header, pixels
 from sensor_msgs.msg import Image
 
@@ -44,6 +48,18 @@ def test_transitions_repeat_without_leaking(tool, tmp_path, fog):
         assert held[-1] == held[1]
 
 
+def interrupt(node):
+    """Twice, as `ros2 launch` does. The node must exit, and take its shared memory with it."""
+    # Fast DDS keeps a lock file open beside each segment that a process owns.
+    locks = [file.path for file in psutil.Process(node.process.pid).open_files() if file.path.endswith("_el")]
+    segments = [Path(lock.removesuffix("_el")) for lock in locks if "port" not in lock]
+    assert any(segment.exists() for segment in segments) or "fastrtps" not in get_rmw_implementation_identifier()
+    for _ in range(2):
+        node.process.send_signal(signal.SIGINT)
+    assert node.process.wait(10) == 0 and "Traceback" not in node.log
+    assert not any(segment.exists() for segment in segments)
+
+
 @pytest.mark.parametrize("busy_in", ["predict", "learn"])
 def test_ctrl_c_exits_cleanly_in_the_middle_of_long_work(tool, tmp_path, fog, busy_in):
     forever = f"""
@@ -57,9 +73,29 @@ Adapter.{busy_in} = forever"""
     with RunningNode(tool, tmp_path, command=patched(forever)) as node:
         node.start_camera().camera.publish(image_message(header(), fog[0]))
         node.until(lambda: "at work" in node.log)
-        for _ in range(2):
-            node.process.send_signal(signal.SIGINT)
-        assert node.process.wait(5) == 0 and "Traceback" not in node.log
+        interrupt(node)
+
+
+@pytest.mark.parametrize("autostart", [True, False])
+def test_ctrl_c_exits_cleanly_while_the_model_loads(tool, tmp_path, autostart):
+    forever = """
+import time
+from usp_ros.adapt import adapter
+adapter.load_network = lambda _: (print("at work", flush=True), time.sleep(600))"""
+    with RunningNode(tool, tmp_path, command=patched(forever), autostart=autostart) as node:
+        client = tool.node.create_client(ChangeState, f"{node.name}/change_state")
+        if not autostart:
+            node.until(client.service_is_ready)
+            client.call_async(ChangeState.Request(transition=Transition(id=Transition.TRANSITION_CONFIGURE)))
+        node.until(lambda: "at work" in node.log)
+        tool.node.destroy_client(client)
+        interrupt(node)
+
+
+def test_ctrl_c_exits_cleanly_between_frames(tool, tmp_path, fog):
+    with RunningNode(tool, tmp_path) as node:
+        node.start_camera().send(fog[0])
+        interrupt(node)
 
 
 def test_a_stuck_and_then_a_dead_worker_are_errors_and_it_can_be_restarted(tool, tmp_path, fog):

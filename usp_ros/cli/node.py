@@ -10,6 +10,7 @@ import sys
 import threading
 import time
 from concurrent.futures import Future
+from contextlib import ExitStack
 
 import yaml
 
@@ -29,14 +30,14 @@ def run(options: argparse.Namespace) -> None:
             [list(value) if isinstance(value, tuple) else value], default_flow_style=True, width=2**20
         )
         arguments += ["--ros-args", "-p", f"{name}:={text.strip()[1:-1]}"]
-    stop = threading.Event()
+    stop, leaving = threading.Event(), ExitStack()
     ended: Future[None] = Future()
 
     def spin() -> None:
         try:
             from usp_ros.ros.spin import spin_node
 
-            spin_node(arguments, stop)
+            spin_node(arguments, stop, leaving)
             ended.set_result(None)
         except Exception as error:
             ended.set_exception(error)
@@ -50,6 +51,7 @@ def run(options: argparse.Namespace) -> None:
         time.sleep(0.05)
     if stop.is_set():
         thread.join(_GRACE_SECONDS)
+        leaving.close()
         sys.stdout.flush()
         os._exit(0)  # an ordinary exit would wait for a thread that is inside torch
     ended.result()

@@ -90,6 +90,11 @@ class UspNode(LifecycleNode):
         return_memory()
         torch.cuda.empty_cache()
 
+    def destroy_node(self) -> None:
+        # rclpy leaves this to the garbage collector. It holds the DDS participant, whose shared memory outlives us.
+        self._state_machine.destroy_when_not_in_use()
+        super().destroy_node()
+
     def _configure(self) -> None:
         self.parameters.sync()
         chosen = self.parameters.current

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Sequence
+from contextlib import ExitStack
 
 import rclpy
 from rclpy.executors import SingleThreadedExecutor
@@ -10,9 +11,11 @@ from usp_ros.ros import session
 from usp_ros.ros.node import UspNode
 
 
-def spin_node(arguments: Sequence[str], stop: threading.Event) -> None:
+def spin_node(arguments: Sequence[str], stop: threading.Event, leaving: ExitStack) -> None:
+    """Closing `leaving` takes the node off the ROS graph. Another thread may do that, if this one is held up."""
     session.init(arguments)
     node = UspNode()
+    leaving.callback(node.destroy_node)
     try:
         node.autostart()
         executor = SingleThreadedExecutor()
@@ -21,5 +24,5 @@ def spin_node(arguments: Sequence[str], stop: threading.Event) -> None:
             executor.spin_once(timeout_sec=0.2)
     finally:
         node.release()
-        node.destroy_node()
+        leaving.close()
         rclpy.shutdown()
