@@ -43,11 +43,13 @@ def run(options: argparse.Namespace) -> None:
             "/".join(map(str, load["learned"])),
             figure(load["latency"]["p50_ms"]),
             figure(load["latency"]["p99_ms"]),
+            figure(load["network_mean_ms"]),
             figure(load["overhead"]["p50_ms"]),
         ]
         for name, load in result["loads"].items()
     ]
     print(f"{title(resolve(chosen))}, {options.camera_size} cameras, {options.seconds:g} s each")
-    print(table([["load", "camera Hz", "frames", "masks", "learned", "p50 ms", "p99 ms", "not network ms"], *rows]))
+    heading = ["load", "camera Hz", "frames", "masks", "learned", "p50 ms", "p99 ms", "network ms", "not network ms"]
+    print(table([heading, *rows]))
     for name, value in result["adapting_vs_frozen"].items():
         print(f"at 80%, {name}: {'null' if value is None else f'{value:.2f}'}")

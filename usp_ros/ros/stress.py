@@ -140,5 +140,7 @@ def _summary(turns: Sequence[_Turn]) -> dict[str, Any]:
         "masks": [sum(not status.refused for status in statuses) for statuses in by_camera],
         "learned": [sum(status.learned for status in statuses) for statuses in by_camera],
         "latency": percentiles([status.latency_ms / 1e3 for status in every]),
+        # Shows the load that there really was: a machine may slow down after its top rate is measured.
+        "network_mean_ms": float(np.mean([status.network_ms for status in every])),
         "overhead": percentiles([(status.latency_ms - status.network_ms) / 1e3 for status in every]),
     }
