@@ -19,7 +19,7 @@
 
     # Under load, skip learning before masks, but keep this share of the time for it.
     shed_learning: true
-    min_learning_share: 0.18
+    min_learning_share: 0.16
 
     # Each camera has a block under its name, and outputs under /usp/NAME/.
     cameras: [camera]

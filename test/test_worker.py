@@ -98,12 +98,12 @@ def test_after_a_long_gap_masks_catch_up_before_learning_is_owed_again():
     now, waits = [0.0], []
     budget = Budget(lambda: now[0])
     now[0] = 1000.0
-    for _ in range(7):
+    for _ in range(15):
         with budget.masks_first(0.2):
             now[0] += 8
         waits.append(budget.owed())
         now[0] += waits[-1]
-    assert waits == pytest.approx([0, 0, 0, 0, 2, 2, 2])
+    assert waits == pytest.approx([0] * 12 + [2] * 3)
 
 
 def test_without_shedding_the_worker_is_the_offline_loop(start, make_adapter, fog):

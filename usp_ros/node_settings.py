@@ -18,7 +18,7 @@ class NodeSettings:
     )
     # A step costs about four frames, so this is what one step in twenty frames takes.
     min_learning_share: float = setting(
-        0.18, "The share of a CPU's time that learning keeps under overload.", limits=(0, 0.9), live=True
+        0.16, "The share of a CPU's time that learning keeps under overload.", limits=(0, 0.9), live=True
     )
     state_dir: str = setting("", "The only folder that states are saved to and loaded from; empty is ~/.ros/NODE.")
     state_name: str = setting(

@@ -5,6 +5,9 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+# Time that learning had beyond its share counts, up to this many frames' worth, so masks go first in a slow spell.
+_LEAD_FRAMES = 3
+
 
 class Interrupted(Exception):
     """Ends a learning step at a pause, before it has changed a weight."""
@@ -33,8 +36,7 @@ class Budget:
         finally:
             gap, self._since = started - self._since, self._clock()
             taken = self._since - started
-            # Learning's lead counts for up to one frame's time, so that masks catch up at full speed after a hiccup.
-            before = min(0.0, max(self._owed - gap, -taken))
+            before = min(0.0, max(self._owed - gap, -_LEAD_FRAMES * taken))
             self._owed = before + taken * learning_share / (1 - learning_share)
             self._set_predicting(False)
 
