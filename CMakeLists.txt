@@ -22,6 +22,14 @@ endforeach()
 
 rosidl_generate_interfaces(${PROJECT_NAME} msg/FrameStatus.msg msg/Labels.msg DEPENDENCIES std_msgs)
 
+# Jazzy exports NumPy's include folder, and CMake refuses that when the venv lies inside this checkout.
+set(bindings ${PROJECT_NAME}__rosidl_generator_py)
+if(TARGET ${bindings})
+  get_property(includes TARGET ${bindings} PROPERTY INTERFACE_INCLUDE_DIRECTORIES)
+  list(FILTER includes EXCLUDE REGEX "/numpy/_?core/include$")
+  set_property(TARGET ${bindings} PROPERTY INTERFACE_INCLUDE_DIRECTORIES ${includes})
+endif()
+
 # rosidl owns the Python package of this name, with its __init__.py and msg/. Our modules go in beside them.
 ament_get_python_install_dir(python_dir)
 file(GLOB_RECURSE modules CONFIGURE_DEPENDS RELATIVE "${PROJECT_SOURCE_DIR}" usp_ros/*)
