@@ -8,7 +8,8 @@ from PIL import Image
 from usp_ros.bench.metrics import Confusion
 
 ROOT = Path(__file__).resolve().parents[1]
-USP = [sys.executable, "-c", "import sys; sys.path.remove(''); from usp_ros.cli.main import main; main()"]
+_MAIN = "from usp_ros.cli.main import main; main()"
+USP = [sys.executable, "-c", f"import sys; sys.path.remove(''); {_MAIN}"]
 
 
 def save(path, pixels):
@@ -52,3 +53,8 @@ def copy_of(tensors):
 
 def same(first, second):
     return first.keys() == second.keys() and all(torch.equal(first[name], second[name]) for name in first)
+
+
+def patched(code):
+    """The real command, with a fault put in first."""
+    return [sys.executable, "-c", f"import sys; sys.path.remove('')\n{code}\n{_MAIN}"]

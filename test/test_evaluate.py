@@ -47,21 +47,27 @@ def test_a_p99_needs_100_samples():
     assert percentiles([1.0] * 99)["p99_ms"] is None and percentiles([1.0] * 100)["p99_ms"] == 1000
 
 
+def kill_at_drive(monkeypatch, number):
+    """Interrupt evaluation once, as that drive begins. Returns the growing list of the conditions begun."""
+    driven, score_drive = [], evaluate._score_drive
+
+    def killed_once(adapter, drive, *rest, **more):
+        driven.append(drive.condition)
+        if len(driven) == number:
+            raise KeyboardInterrupt
+        return score_drive(adapter, drive, *rest, **more)
+
+    monkeypatch.setattr(evaluate, "_score_drive", killed_once)
+    return driven
+
+
 def test_a_killed_run_resumes_to_the_same_scores(usp, acdc, tmp_path, monkeypatch):
     command = ["evaluate", acdc, "--model", "demo", "--rounds", 2, "--conditions", "night,fog", "--json"]
     usp(*command, "unbroken.json")
     assert [row[:3] for row in scores(tmp_path / "unbroken.json")] == [
         (n, c, 6) for n in (1, 2) for c in ("night", "fog")
     ]
-    driven, score_drive = [], evaluate._score_drive
-
-    def killed_once(adapter, drive, *rest, **more):
-        driven.append(drive.condition)
-        if len(driven) == 3:
-            raise KeyboardInterrupt
-        return score_drive(adapter, drive, *rest, **more)
-
-    monkeypatch.setattr(evaluate, "_score_drive", killed_once)
+    driven = kill_at_drive(monkeypatch, 3)
     usp(*command, "resumed.json", fails=True)
     assert "other data or settings" in usp(*command, "resumed.json", "--set", "seed=1", fails=True)
     for _ in range(2):
@@ -82,15 +88,7 @@ def test_a_result_is_not_reused_for_changed_files(usp, acdc, tmp_path):
 
 def test_scores_from_other_code_are_neither_reused_nor_continued(usp, acdc, tmp_path, monkeypatch):
     command = ["evaluate", acdc, "--model", "demo", "--conditions", "night,fog", "--json", "out.json"]
-    driven, score_drive = [], evaluate._score_drive
-
-    def killed_once(adapter, drive, *rest, **more):
-        driven.append(drive.condition)
-        if len(driven) == 2:
-            raise KeyboardInterrupt
-        return score_drive(adapter, drive, *rest, **more)
-
-    monkeypatch.setattr(evaluate, "_score_drive", killed_once)
+    driven = kill_at_drive(monkeypatch, 2)
     monkeypatch.setattr(evaluate, "_SCORED_CODE", [tmp_path])
     monkeypatch.setattr(evaluate, "_code_digest", evaluate._code_digest.__wrapped__)
     for rate in (1, 2, 3, 3):

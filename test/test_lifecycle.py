@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
-from helpers import save
+from helpers import patched, save
 from lifecycle_msgs.msg import Transition
 from lifecycle_msgs.srv import ChangeState
 from rclpy.qos import ReliabilityPolicy
@@ -21,11 +21,6 @@ from usp_ros.data.bag_reader import Bag
 from usp_ros.ros.messages import image_message
 
 pytestmark = pytest.mark.ros
-
-
-def patched(code):
-    """The real command, with a fault put in first."""
-    return [sys.executable, "-c", f"{code}\nfrom usp_ros.cli.main import main; main()"]
 
 
 def test_transitions_repeat_without_leaking(tool, tmp_path, fog):
@@ -56,7 +51,7 @@ def interrupt(node):
     assert any(segment.exists() for segment in segments) or "fastrtps" not in get_rmw_implementation_identifier()
     for _ in range(2):
         node.process.send_signal(signal.SIGINT)
-    assert node.process.wait(10) == 0 and "Traceback" not in node.log
+    assert node.process.wait(5) == 0 and "Traceback" not in node.log
     assert not any(segment.exists() for segment in segments)
 
 

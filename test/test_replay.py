@@ -3,11 +3,10 @@
 import json
 import signal
 import subprocess
-import sys
 
 import cv2
 import pytest
-from helpers import USP
+from helpers import USP, patched
 from ros_helpers import BEST_EFFORT, RunningNode, pixels
 from rosgraph_msgs.msg import Clock
 from sensor_msgs.msg import CameraInfo, Image
@@ -83,15 +82,11 @@ def test_a_looped_replay_ends_cleanly_on_ctrl_c(node, bags):
 
 def test_ctrl_c_while_rclpy_builds_a_message_ends_a_replay_cleanly(tool, node, bags):
     script = """
-import signal, sys
-sys.path.remove("")
-from usp_ros.cli.main import main
+import signal
 from usp_ros.msg import FrameStatus
 build = FrameStatus.__init__
-FrameStatus.__init__ = lambda self: (signal.raise_signal(signal.SIGINT), build(self))[1]
-main()
-"""
-    status, out = run(tool, "replay", bags / "raw", "--loop", "--lockstep", command=[sys.executable, "-c", script])
+FrameStatus.__init__ = lambda self: (signal.raise_signal(signal.SIGINT), build(self))[1]"""
+    status, out = run(tool, "replay", bags / "raw", "--loop", "--lockstep", command=patched(script))
     assert status == 0 and "Traceback" not in out, out
     assert tool.get_parameter(node.name, "shed_learning").bool_value
 
