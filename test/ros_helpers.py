@@ -88,10 +88,18 @@ class RunningNode:
     def start_camera(self, kind=Image, qos=5, topic=None):
         self.stop_camera()
         self.camera = self.tool.node.create_publisher(kind, topic or self.topic, qos)
-        self.until(self.camera.get_subscription_count)
-        self.tool.spin(0.6)
+        self.until(self._follows_camera)
+        self.meet()
         self.until(self.camera.get_subscription_count)
         return self
+
+    def _follows_camera(self):
+        offered = (f"sensor_msgs/msg/{self.camera.msg_type.__name__}", self.camera.qos_profile.reliability)
+        listeners = self.tool.node.get_subscriptions_info_by_topic(self.camera.topic_name)
+        return [(each.topic_type, each.qos_profile.reliability) for each in listeners] == [offered]
+
+    def meet(self):
+        self.tool.meet(self.name)
 
     def stop_camera(self):
         if self.camera:

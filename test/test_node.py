@@ -52,7 +52,7 @@ def test_every_output_at_1080p(node, full_hd, make_adapter):
         "prompt": "rgb8",
     }
     heard = {topic: node.listen(f"camera/{topic}") for topic in encodings}
-    node.tool.spin(1)
+    node.meet()
     status, mask = node.send(full_hd)
     node.until(lambda: all(heard.values()))
     for topic, (message,) in heard.items():
@@ -183,7 +183,7 @@ def test_modes_and_services(node, fog, make_adapter):
 
     node.set("mode", "shadow")
     beside = node.listen("camera/adapted_overlay")
-    node.tool.spin(1)
+    node.meet()
     node.send(fog[8])
     status, mask = node.send(fog[9])
     assert np.array_equal(mask, source) and status.learned and status.disagreement > 0.02 and node.until(lambda: beside)

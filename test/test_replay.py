@@ -3,19 +3,26 @@
 import json
 import signal
 import subprocess
+from contextlib import closing
 
 import cv2
 import pytest
 from helpers import USP, patched
+from rcl_interfaces.msg import ParameterValue
+from rcl_interfaces.srv import GetParameters
 from ros_helpers import BEST_EFFORT, RunningNode, pixels
 from rosgraph_msgs.msg import Clock
 from sensor_msgs.msg import CameraInfo, Image
 from std_msgs.msg import String
+from std_srvs.srv import Trigger
 
+from usp_ros.data.bag_reader import Bag
 from usp_ros.data.bag_writer import write_dataset
 from usp_ros.data.demo_drive import demo_dataset
 from usp_ros.data.drive import Dataset
+from usp_ros.errors import UspError
 from usp_ros.ros.messages import image_message
+from usp_ros.ros.replay import Playback, Player
 
 pytestmark = pytest.mark.ros
 
@@ -57,8 +64,41 @@ def test_lockstep_waits_for_the_node_and_skips_nothing(tool, node, bags):
     masks = node.until(lambda: node.heard["camera/mask"][15:] and node.heard["camera/mask"])
     assert [mask.header.stamp.nanosec for mask in masks] == [10**6 * index for index in range(16)]
     assert not any(s.shedding or s.frames_skipped for s in node.heard["camera/status"])
-    assert [c.data for c in conditions] == ["fog", "night"] and clock[-1].clock == masks[-1].header.stamp and infos
+    node.until(lambda: conditions[1:] and infos and clock and clock[-1].clock == masks[-1].header.stamp)
+    assert [condition.data for condition in conditions] == ["fog", "night"]
     assert tool.get_parameter(node.name, "shed_learning").bool_value
+
+
+def test_a_listener_that_is_discovered_seconds_late_misses_nothing(tool, node, bags):
+    topic = f"{node.name}/camera/mask"
+
+    def subscribe():
+        timer.cancel()
+        node.listen(topic)
+
+    with Bag(bags / "raw") as bag, closing(Player(tool, bag, Playback(lockstep=True))) as player:
+        player.connect()
+        timer = tool.node.create_timer(3, subscribe)
+        player.play()
+    node.until(lambda: len(node.heard[topic]) == 16)
+    node.unlisten()
+
+
+def test_a_lost_answer_is_asked_for_again_but_an_action_is_not_repeated(tool):
+    asked = []
+
+    def answer(request, response):
+        asked.append(request)
+        return response if isinstance(request, Trigger.Request) else GetParameters.Response(values=[ParameterValue()])
+
+    for name, kind in (("get_parameters", GetParameters), ("reset", Trigger)):
+        service = tool.node.create_service(kind, f"/lossy/{name}", answer)
+        service.send_response = lambda *reply, send=service.send_response: len(asked) == 2 and send(*reply)
+    tool.meet("/lossy")
+    assert len(asked) >= 2
+    with pytest.raises(UspError, match="did not answer"):
+        tool.call("/lossy/reset", Trigger, 2)
+    assert sum(isinstance(request, Trigger.Request) for request in asked) == 1
 
 
 def test_at_a_pace_beyond_the_node_frames_are_skipped_and_the_last_is_answered(tool, node, bags):

@@ -55,7 +55,7 @@ def record_masks(
         player.on_status = on_status
     try:
         with tqdm(total=player.frames, unit="frame", disable=None, leave=False) as bar:
-            player.play(next_frame)
+            player.play(next_frame, others_listen=False)
         catch_up()
         if not player.node and not playback.lockstep:
             tool.spin(2)  # another node does not say when it is done

@@ -25,6 +25,8 @@ from usp_ros.ros.session import Tool
 
 _log = logging.getLogger(__name__)
 _CLOCK_PERIOD = 0.02
+# A new process can miss its peers' greetings. Fast DDS repeats them every 3 s, and their topics within 1 s more.
+_DISCOVERY_SECONDS = 4.0
 
 
 @dataclass(frozen=True)
@@ -79,8 +81,11 @@ class Player:
         if not tool.spin_until(lambda: self._matched(target, cameras), max(10, deadline - time.monotonic())):
             raise UspError(f"the node on {target} does not take a {cameras[0].msgtype}")
 
-    def play(self, after_frame: Callable[[bytes], object] = lambda _: None) -> None:
-        self._tool.spin(0.5)  # discovery is one-sided at first: let the node find our subscriptions too
+    def play(self, after_frame: Callable[[bytes], object] = lambda _: None, *, others_listen: bool = True) -> None:
+        if others_listen or not self.node:  # only our own node can be asked whether it is ready
+            self._tool.spin(_DISCOVERY_SECONDS)
+        if self.node:
+            self._tool.meet(self.node)
         with self._no_shedding():
             self._play_once(after_frame)
             while self._playback.loop:

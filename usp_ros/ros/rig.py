@@ -37,4 +37,4 @@ def serialised(frames: Sequence[np.ndarray]) -> list[bytes]:
 def await_node(tool: Tool, cameras: Sequence[str]) -> None:
     if not tool.spin_until(lambda: all(tool.node.count_subscribers(f"/{name}/image_raw") for name in cameras), 600):
         raise UspError("the node did not become active within 600 s")
-    tool.spin(1)
+    tool.meet("/usp")

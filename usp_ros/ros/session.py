@@ -57,19 +57,30 @@ class Tool:
     def spin(self, seconds: float) -> None:
         self.spin_until(lambda: False, seconds)
 
-    def call(self, service: str, kind: Any, timeout: float = 30, **fields: Any) -> Any:
+    def call(self, service: str, kind: Any, timeout: float = 30, *, tries: int = 1, **fields: Any) -> Any:
+        """Several `tries` share the timeout. They are for requests that change nothing."""
         client = self.node.create_client(kind, service)
+        answers: list[Any] = []
         try:
             if self.spin_until(client.service_is_ready, timeout):
-                future = client.call_async(kind.Request(**fields))
-                if self.spin_until(future.done, timeout):
-                    return future.result()
+                for _ in range(tries):
+                    client.call_async(kind.Request(**fields)).add_done_callback(answers.append)
+                    if self.spin_until(lambda: answers, timeout / tries):
+                        return answers[0].result()
             raise UspError(f"{service} did not answer within {timeout:g} s")
         finally:
             self.node.destroy_client(client)
 
     def get_parameter(self, node: str, name: str) -> Any:
-        return self.call(f"{node}/get_parameters", GetParameters, names=[name]).values[0]
+        # A server drops its answer to a client that it has only half discovered.
+        return self.call(f"{node}/get_parameters", GetParameters, tries=30, names=[name]).values[0]
+
+    def meet(self, node: str) -> None:
+        """Wait until `node` knows our publishers and subscriptions; that we know its own does not show it.
+
+        They are discovered in order, so an answer to a client that is newer than all of them does.
+        """
+        self.get_parameter(node, "use_sim_time")
 
     def set_parameter(self, node: str, name: str, value: Any, timeout: float = 30) -> None:
         parameters = [Parameter(name, value=value).to_parameter_msg()]
