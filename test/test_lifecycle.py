@@ -130,6 +130,22 @@ def test_a_failed_start_is_one_message(tool, tmp_path, parameters, message):
         assert node.log.count(message) == 1 and "Traceback" not in node.log
 
 
+@pytest.mark.parametrize(("chosen", "policy", "spins"), [(None, "ACTIVE", 300000), ("PASSIVE", "PASSIVE", 0)])
+def test_openmp_waits_actively_but_not_forever_unless_the_user_chooses(
+    tool, tmp_path, monkeypatch, chosen, policy, spins
+):
+    for name in ("OMP_WAIT_POLICY", "GOMP_SPINCOUNT", "KMP_BLOCKTIME"):
+        monkeypatch.delenv(name, raising=False)
+    if chosen:
+        monkeypatch.setenv("OMP_WAIT_POLICY", chosen)
+    monkeypatch.setenv("OMP_DISPLAY_ENV", "VERBOSE")
+    with RunningNode(tool, tmp_path) as node:
+        node.until(lambda: "ready" in node.log)
+    if "GOMP_SPINCOUNT" not in node.log:
+        pytest.skip("this torch does not use GNU OpenMP")
+    assert f"OMP_WAIT_POLICY = '{policy}'" in node.log and f"GOMP_SPINCOUNT = '{spins}'" in node.log
+
+
 def test_two_cameras_with_a_bonnet_remapping_overrides_and_a_recording(tool, tmp_path, fog):
     parameters = {
         "cameras": ["camera", "rear"],

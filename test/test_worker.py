@@ -2,10 +2,12 @@
 
 import queue
 import threading
+from contextlib import suppress
+from unittest.mock import Mock
 
 import pytest
 import torch
-from helpers import copy_of, drive, same
+from helpers import copy_of, drive, predict, same
 
 from usp_ros.errors import FrameError, UspError
 from usp_ros.runtime import saving
@@ -104,6 +106,18 @@ def test_after_a_long_gap_masks_catch_up_before_learning_is_owed_again():
         waits.append(budget.owed())
         now[0] += waits[-1]
     assert waits == pytest.approx([0] * 12 + [2] * 3)
+
+
+def test_a_step_that_ends_at_any_of_its_pauses_leaves_no_trace(make_adapter, fog):
+    interrupted, unbroken = make_adapter(), make_adapter()
+    drive(unbroken, fog[:2])
+    drive(interrupted, fog[:1])
+    sample = interrupted.observe(predict(interrupted, fog[1])).sample
+    for passed in range(1000):
+        with suppress(Interrupted):
+            interrupted.commit(interrupted.learn(sample, Mock(side_effect=[None] * passed + [Interrupted])))
+            break
+    assert passed > 20 and same(interrupted.method.tensors(), unbroken.method.tensors())
 
 
 def test_without_shedding_the_worker_is_the_offline_loop(start, make_adapter, fog):

@@ -89,7 +89,7 @@ class Segformer:
 
     def __call__(self, images: Tensor, tokens: Sequence[Tensor] | None = None) -> Output:
         """Segment normalised (batch, 3, height, width) images. `tokens` join each stage's keys and values."""
-        x = images.permute(0, 2, 3, 1)
+        x = self._boundary(images.permute(0, 2, 3, 1))
         features = None
         for index, stage in enumerate(self.architecture.stages):
             x = self._stage(f"stage{index}", stage, x, tokens[index] if tokens else None)
@@ -114,7 +114,7 @@ class Segformer:
     def _stage(self, name: str, stage: Stage, x: Tensor, tokens: Tensor | None) -> Tensor:
         weight, bias = self._pair(f"{name}.embed")
         x = convolve(x.to(weight.dtype).contiguous(), weight, bias, stage.stride, weight.shape[-1] // 2)
-        x = self._norm(f"{name}.embed_norm", x).to(self.weights[f"{name}.embed_norm.weight"].dtype)
+        x = self._boundary(self._norm(f"{name}.embed_norm", x).to(self.weights[f"{name}.embed_norm.weight"].dtype))
         for number in range(stage.depth):
             x = self._boundary(self._attention(f"{name}.block{number}", stage, x, tokens))
             x = self._boundary(self._mix(f"{name}.block{number}", x))

@@ -2,11 +2,14 @@
 
 import ctypes
 import gc
+import os
 import platform
 import sys
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
 _GLIBC = platform.libc_ver()[0] == "glibc"
+# The last two are GNU's and LLVM's defaults. Without them, an active thread would spin on while the node is idle.
+_OPENMP_WAITING = {"OMP_WAIT_POLICY": "ACTIVE", "GOMP_SPINCOUNT": "300000", "KMP_BLOCKTIME": "200"}
 
 
 def tune() -> None:
@@ -16,6 +19,12 @@ def tune() -> None:
         # Reuse freed buffers: by default each large one goes back to the kernel, and is paged in again.
         for option, value in ((_M_TRIM_THRESHOLD, -1), (_M_MMAP_MAX, 0), (_M_ARENA_MAX, 1)):
             ctypes.CDLL(None).mallopt(option, value)
+
+
+def keep_threads_awake() -> None:
+    """Call before torch is imported. With a worker's and a learner's threads, OpenMP sleeps after every operation."""
+    if _OPENMP_WAITING.keys().isdisjoint(os.environ):
+        os.environ.update(_OPENMP_WAITING)
 
 
 def return_memory() -> None:
