@@ -22,7 +22,7 @@ def tune() -> None:
 
 
 def keep_threads_awake() -> None:
-    """Call before torch is imported. With a worker's and a learner's threads, OpenMP sleeps after every operation."""
+    """Call before torch is imported. The node's OpenMP threads outnumber the cores, and would sleep too soon."""
     if _OPENMP_WAITING.keys().isdisjoint(os.environ):
         os.environ.update(_OPENMP_WAITING)
 
