@@ -5,7 +5,7 @@ import os
 from launch.actions import OpaqueFunction, SetEnvironmentVariable
 
 from launch import Action, LaunchContext, LaunchDescription
-from usp_ros.ros import environment, launching
+from usp_ros.node import environment, launching
 
 ARGUMENTS = launching.NODE_ARGUMENTS | {
     "bag": ("", "A bag with labels, such as `usp bag` writes."),

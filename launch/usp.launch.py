@@ -6,7 +6,7 @@ from launch.actions import OpaqueFunction
 from launch_ros.actions import Node
 
 from launch import LaunchContext, LaunchDescription
-from usp_ros.ros import launching
+from usp_ros.node import launching
 
 ARGUMENTS = launching.NODE_ARGUMENTS | {
     "mode": ("", "adapt if empty, frozen or shadow."),

@@ -11,7 +11,7 @@ import pytest
 from usp_ros.adapt.adapter import Adapter, load_network
 from usp_ros.cli.main import main
 from usp_ros.data.demo_drive import demo_dataset
-from usp_ros.ros.environment import go_private
+from usp_ros.node.environment import go_private
 from usp_ros.runtime.process import tune
 from usp_ros.settings import resolve
 
@@ -94,7 +94,7 @@ def usp(capsys, tmp_path, monkeypatch):
 
 @pytest.fixture(scope="module")
 def tool():
-    from usp_ros.ros.session import open_tool
+    from usp_ros.tools.session import open_tool
 
     with open_tool("test") as opened:
         yield opened

@@ -17,7 +17,7 @@ from std_msgs.msg import Header
 from std_srvs.srv import Trigger
 
 from usp_ros.msg import FrameStatus
-from usp_ros.ros.messages import image_message
+from usp_ros.node.messages import image_message
 
 BEST_EFFORT = QoSProfile(depth=5, reliability=ReliabilityPolicy.BEST_EFFORT)
 _serial = itertools.count(1)

@@ -18,7 +18,7 @@ from ros_helpers import BEST_EFFORT, RunningNode, header, pixels
 from sensor_msgs.msg import Image
 
 from usp_ros.data.bag_reader import Bag
-from usp_ros.ros.messages import image_message
+from usp_ros.node.messages import image_message
 
 pytestmark = pytest.mark.ros
 
@@ -191,7 +191,7 @@ def test_1080p_arrives_from_a_reliable_camera_with_no_profile(tool, tmp_path):
 import numpy, rclpy, time
 from sensor_msgs.msg import Image
 from std_msgs.msg import Header
-from usp_ros.ros.messages import image_message
+from usp_ros.node.messages import image_message
 rclpy.init()
 node = rclpy.create_node("plain_camera")
 publisher = node.create_publisher(Image, "{node.topic}", 5)

@@ -19,7 +19,7 @@ from std_msgs.msg import String
 from usp_ros.data.demo_drive import CLASSES
 from usp_ros.errors import SettingError
 from usp_ros.msg import Labels
-from usp_ros.ros.messages import latched
+from usp_ros.node.messages import latched
 
 pytestmark = pytest.mark.ros
 
@@ -144,7 +144,7 @@ def test_a_stalled_subscriber_holds_nothing_up(node, full_hd, tmp_path):
     script = f"""
 import os, signal
 from sensor_msgs.msg import Image
-from usp_ros.ros.session import open_tool
+from usp_ros.tools.session import open_tool
 stall = lambda _: os.kill(os.getpid(), signal.SIGSTOP)
 with open_tool("stalled") as tool:
     tool.node.create_subscription(Image, "{node.name}/camera/overlay", stall, 5)

@@ -21,8 +21,8 @@ from usp_ros.data.bag_writer import write_dataset
 from usp_ros.data.demo_drive import demo_dataset
 from usp_ros.data.drive import Dataset
 from usp_ros.errors import UspError
-from usp_ros.ros.messages import image_message
-from usp_ros.ros.replay import Playback, Player
+from usp_ros.node.messages import image_message
+from usp_ros.tools.replay import Playback, Player
 
 pytestmark = pytest.mark.ros
 

@@ -8,9 +8,9 @@ from helpers import ROOT
 from usp_ros.cli.main import COMMANDS
 from usp_ros.cli.remedies import explain
 from usp_ros.errors import SettingError
+from usp_ros.node import environment
+from usp_ros.node.parameters import configuration
 from usp_ros.palette import CITYSCAPES
-from usp_ros.ros import environment
-from usp_ros.ros.parameters import configuration
 from usp_ros.settings import resolve
 
 

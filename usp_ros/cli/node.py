@@ -37,7 +37,7 @@ def run(options: argparse.Namespace) -> None:
 
     def spin() -> None:
         try:
-            from usp_ros.ros.spin import spin_node
+            from usp_ros.node.spin import spin_node
 
             spin_node(arguments, stop, leaving)
             ended.set_result(None)

@@ -21,8 +21,8 @@ def run(options: argparse.Namespace) -> None:
     from tqdm import tqdm
 
     from usp_ros.data.bag_reader import Bag
-    from usp_ros.ros.replay import Playback, Player
-    from usp_ros.ros.session import open_tool
+    from usp_ros.tools.replay import Playback, Player
+    from usp_ros.tools.session import open_tool
 
     playback = Playback(options.topic, options.to, options.lockstep, options.rate, options.loop, options.timeout)
     with Bag(options.bag) as bag, open_tool("usp_replay", options.ros_arguments) as tool:

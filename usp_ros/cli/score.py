@@ -34,9 +34,9 @@ def run(options: argparse.Namespace) -> None:
         check_labelled(bag)
         recorded, mask_topic = options.recorded, options.mask_topic or "/usp/camera/mask"
         if not recorded:
-            from usp_ros.ros.collect import record_masks
-            from usp_ros.ros.replay import Playback
-            from usp_ros.ros.session import open_tool
+            from usp_ros.tools.collect import record_masks
+            from usp_ros.tools.replay import Playback
+            from usp_ros.tools.session import open_tool
 
             recorded = Path(stack.enter_context(tempfile.TemporaryDirectory())) / "masks"
             playback = Playback(

@@ -17,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> None:
     from usp_ros.files import write_json
-    from usp_ros.ros.soak import failures, soak
+    from usp_ros.tools.soak import failures, soak
 
     result = soak({"model": "demo"} | shared.chosen(options), 60 * options.minutes)
     if options.json:

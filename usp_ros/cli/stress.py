@@ -25,9 +25,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     from usp_ros.bench.results import figure, table
     from usp_ros.files import write_json
-    from usp_ros.ros.rig import camera_frames
-    from usp_ros.ros.stress import stress
     from usp_ros.settings import resolve, title
+    from usp_ros.tools.rig import camera_frames
+    from usp_ros.tools.stress import stress
 
     chosen = {"model": "demo"} | shared.chosen(options)
     frames = camera_frames(options.data, options.camera_size)

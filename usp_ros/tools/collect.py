@@ -11,10 +11,10 @@ from usp_ros.data.bag_reader import Bag
 from usp_ros.data.bag_writer import stamp_of
 from usp_ros.errors import DataError
 from usp_ros.msg import FrameStatus, Labels
-from usp_ros.ros.messages import latched
-from usp_ros.ros.recorder import Recorder
-from usp_ros.ros.replay import Playback, Player, matching_qos
-from usp_ros.ros.session import Tool
+from usp_ros.node.messages import latched
+from usp_ros.node.recorder import Recorder
+from usp_ros.tools.replay import Playback, Player, matching_qos
+from usp_ros.tools.session import Tool
 
 
 def record_masks(

@@ -13,9 +13,9 @@ from usp_ros.data.demo_drive import demo_dataset
 from usp_ros.data.sources import open_dataset
 from usp_ros.errors import UspError
 from usp_ros.model.device import input_size
-from usp_ros.ros.messages import image_message
-from usp_ros.ros.session import Tool
+from usp_ros.node.messages import image_message
 from usp_ros.settings import resolve
+from usp_ros.tools.session import Tool
 
 _FRAMES = 24
 

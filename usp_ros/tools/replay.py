@@ -20,8 +20,8 @@ from usp_ros.data.bag_reader import Bag
 from usp_ros.data.bag_writer import IMAGE_TOPIC, camera_info_topic, stamp_of
 from usp_ros.errors import UspError
 from usp_ros.msg import FrameStatus
-from usp_ros.ros.messages import STATUS_TYPE, full_name, latched
-from usp_ros.ros.session import Tool
+from usp_ros.node.messages import STATUS_TYPE, full_name, latched
+from usp_ros.tools.session import Tool
 
 _log = logging.getLogger(__name__)
 _CLOCK_PERIOD = 0.02

@@ -11,8 +11,8 @@ import psutil
 import torch
 from diagnostic_msgs.msg import DiagnosticStatus, KeyValue
 
-from usp_ros.ros.camera_input import CameraInput, remedy
-from usp_ros.ros.outputs import Outputs
+from usp_ros.node.camera_input import CameraInput, remedy
+from usp_ros.node.outputs import Outputs
 from usp_ros.runtime.worker import Worker
 
 _log = logging.getLogger(__name__)

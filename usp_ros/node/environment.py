@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from importlib.metadata import version
 from pathlib import Path
 
+_PROFILES = Path(__file__).parents[1] / "ros"  # cameras' start scripts name this place
 _PROFILE_VARIABLES = ("FASTDDS_DEFAULT_PROFILES_FILE", "FASTRTPS_DEFAULT_PROFILES_FILE")
 _HUMBLE, _KILTED = 3, 9  # rclpy's major versions; ROS from wheels sets no ROS_DISTRO
 
@@ -20,7 +21,7 @@ def profile(environment: Mapping[str, str]) -> tuple[str, str]:
     confined = environment.get("ROS_LOCALHOST_ONLY") == "1" or (
         environment.get("ROS_AUTOMATIC_DISCOVERY_RANGE") == "LOCALHOST" and _release() > _HUMBLE
     )
-    file = Path(__file__).with_name("fastdds_localhost.xml" if confined else "fastdds_network.xml")
+    file = _PROFILES / ("fastdds_localhost.xml" if confined else "fastdds_network.xml")
     return _PROFILE_VARIABLES[_release() < _KILTED], str(file)
 
 

@@ -15,12 +15,12 @@ from usp_ros.adapt.adapter import Adapter, Verdict
 from usp_ros.adapt.prediction import Prediction
 from usp_ros.data.decode import decode, has_16_bit_words
 from usp_ros.msg import FrameStatus
+from usp_ros.node.messages import image_message, label_info_message, labels_message, latched
+from usp_ros.node.qos import Overrides
+from usp_ros.node.recorder import Recorder
 from usp_ros.node_settings import CameraSettings
 from usp_ros.palette import legend
 from usp_ros.render import PICTURES, Painter
-from usp_ros.ros.messages import image_message, label_info_message, labels_message, latched
-from usp_ros.ros.qos import Overrides
-from usp_ros.ros.recorder import Recorder
 from usp_ros.runtime.slots import Arrival
 
 _log = logging.getLogger(__name__)

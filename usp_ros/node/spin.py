@@ -7,13 +7,13 @@ from contextlib import ExitStack
 import rclpy
 from rclpy.executors import SingleThreadedExecutor
 
-from usp_ros.ros import session
-from usp_ros.ros.node import UspNode
+from usp_ros.node import context
+from usp_ros.node.lifecycle import UspNode
 
 
 def spin_node(arguments: Sequence[str], stop: threading.Event, leaving: ExitStack) -> None:
     """Closing `leaving` takes the node off the ROS graph. Another thread may do that, if this one is held up."""
-    session.init(arguments)
+    context.init(arguments)
     node = UspNode()
     leaving.callback(node.destroy_node)
     try:

@@ -16,8 +16,8 @@ from std_srvs.srv import Trigger
 
 from usp_ros.adapt import state
 from usp_ros.errors import UspError
+from usp_ros.node.environment import ros_home
 from usp_ros.node_settings import NodeSettings
-from usp_ros.ros.environment import ros_home
 from usp_ros.runtime import saving
 from usp_ros.runtime.worker import Worker
 

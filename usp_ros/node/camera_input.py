@@ -11,9 +11,9 @@ from rclpy.qos import QoSProfile, ReliabilityPolicy, qos_profile_sensor_data
 from sensor_msgs.msg import CameraInfo
 
 from usp_ros.data.bag_writer import camera_info_topic
-from usp_ros.ros import environment
-from usp_ros.ros.messages import IMAGE_CLASSES
-from usp_ros.ros.qos import Overrides
+from usp_ros.node import environment
+from usp_ros.node.messages import IMAGE_CLASSES
+from usp_ros.node.qos import Overrides
 
 try:
     from rclpy.event_handler import SubscriptionEventCallbacks

@@ -19,14 +19,14 @@ from usp_ros.adapt import state
 from usp_ros.adapt.adapter import Adapter, load_network
 from usp_ros.data.images import read_image
 from usp_ros.errors import StateError, UspError
-from usp_ros.ros import diagnostics
-from usp_ros.ros.camera_input import CameraInput
-from usp_ros.ros.logs import log_to_ros
-from usp_ros.ros.outputs import Outputs
-from usp_ros.ros.parameters import Configuration, Parameters
-from usp_ros.ros.qos import Overrides
-from usp_ros.ros.recorder import Recorder
-from usp_ros.ros.services import Services
+from usp_ros.node import diagnostics
+from usp_ros.node.camera_input import CameraInput
+from usp_ros.node.logs import log_to_ros
+from usp_ros.node.outputs import Outputs
+from usp_ros.node.parameters import Configuration, Parameters
+from usp_ros.node.qos import Overrides
+from usp_ros.node.recorder import Recorder
+from usp_ros.node.services import Services
 from usp_ros.runtime.process import return_memory
 from usp_ros.runtime.worker import Worker
 from usp_ros.settings import title

@@ -18,10 +18,10 @@ from tqdm import tqdm
 from usp_ros.data.bag_writer import IMAGE_TOPIC
 from usp_ros.data.demo_drive import demo_dataset
 from usp_ros.msg import FrameStatus
-from usp_ros.ros.environment import go_private
-from usp_ros.ros.messages import image_message
-from usp_ros.ros.rig import await_node
-from usp_ros.ros.session import node_process, open_tool
+from usp_ros.node.environment import go_private
+from usp_ros.node.messages import image_message
+from usp_ros.tools.rig import await_node
+from usp_ros.tools.session import node_process, open_tool
 
 _CAMERA_HZ, _CAMERA_LIFE, _ACTION_PERIOD = 10, 60.0, 10.0
 _STALL_SECONDS, _MEMORY_CHANGE = 5.0, 0.05

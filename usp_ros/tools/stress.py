@@ -13,9 +13,9 @@ from sensor_msgs.msg import Image
 from usp_ros.bench.metrics import percentiles
 from usp_ros.errors import UspError
 from usp_ros.msg import FrameStatus
-from usp_ros.ros.environment import go_private
-from usp_ros.ros.rig import await_node, serialised
-from usp_ros.ros.session import Tool, node_process, open_tool
+from usp_ros.node.environment import go_private
+from usp_ros.tools.rig import await_node, serialised
+from usp_ros.tools.session import Tool, node_process, open_tool
 
 _MOST_WARM_UP_FRAMES = 40
 

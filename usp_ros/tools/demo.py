@@ -16,11 +16,11 @@ from usp_ros.data.bag_writer import IMAGE_TOPIC, stamp_of
 from usp_ros.data.decode import decode
 from usp_ros.data.video import video_writer
 from usp_ros.errors import UspError
+from usp_ros.node.environment import go_private
 from usp_ros.palette import mosaic
-from usp_ros.ros.collect import record_masks
-from usp_ros.ros.environment import go_private
-from usp_ros.ros.replay import Playback
-from usp_ros.ros.session import Tool, node_process, open_tool
+from usp_ros.tools.collect import record_masks
+from usp_ros.tools.replay import Playback
+from usp_ros.tools.session import Tool, node_process, open_tool
 
 _PANELS = {"overlay": "overlay", "entropy_color": "entropy", "prompt": "prompt"}
 

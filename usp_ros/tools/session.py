@@ -1,6 +1,5 @@
-"""Starting and ending rclpy, for the node and for the tools around it."""
+"""A tool's own ROS node, and the usp node that it may start."""
 
-import os
 import signal
 import subprocess
 import sys
@@ -17,20 +16,10 @@ from rcl_interfaces.srv import GetParameters, SetParameters
 from rclpy.executors import SingleThreadedExecutor
 from rclpy.node import Node
 from rclpy.parameter import Parameter
-from rclpy.signals import SignalHandlerOptions
 
 from usp_ros.errors import SettingError, UspError
-from usp_ros.ros import environment
+from usp_ros.node.context import init
 from usp_ros.runtime.interrupts import held_back
-
-
-def init(arguments: Sequence[str] = ()) -> None:
-    os.environ.update(environment.defaults(os.environ))
-    try:
-        # rclpy's own handlers shut ROS down under the running threads, and twice if launch repeats the signal.
-        rclpy.init(args=["usp", *arguments], signal_handler_options=SignalHandlerOptions.NO)
-    except RuntimeError as error:
-        raise SettingError(f"ROS refuses its arguments: {str(error).partition(', at ')[0]}") from error
 
 
 class Tool:
