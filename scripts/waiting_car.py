@@ -10,7 +10,7 @@ from usp_ros.bench.metrics import Confusion
 from usp_ros.cli import options as shared
 from usp_ros.data.sources import open_dataset
 from usp_ros.runtime.process import tune
-from usp_ros.settings import resolve
+from usp_ros.settings import Settings
 
 
 def main() -> None:
@@ -22,7 +22,7 @@ def main() -> None:
     shared.add_model(parser)
     options = parser.parse_args()
     tune()
-    settings, rng = resolve(shared.chosen(options)), np.random.default_rng(0)
+    settings, rng = Settings(**shared.chosen(options)), np.random.default_rng(0)
     adapter = Adapter(load_network(settings), settings)
     with open_dataset(options.data) as dataset:
         frames = list(dataset.drives[0].frames())
@@ -35,7 +35,7 @@ def main() -> None:
     still = frames[options.frame].image
     for _ in range(options.repeats):
         mask(rng.normal(still, options.noise).round().clip(0, 255).astype(np.uint8))
-    print(f"learned from {adapter.method.steps} of {options.repeats} repeats")
+    print(f"learned from {adapter.trainer.steps} of {options.repeats} repeats")
     frozen, adapted = (Confusion(adapter.network.checkpoint.labels) for _ in range(2))
     for frame in frames:
         if frame.label is not None:

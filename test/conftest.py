@@ -13,7 +13,7 @@ from usp_ros.cli.main import main
 from usp_ros.data.demo_drive import demo_dataset
 from usp_ros.node.environment import go_private
 from usp_ros.runtime.process import tune
-from usp_ros.settings import resolve
+from usp_ros.settings import Settings
 
 os.environ["HF_HUB_OFFLINE"] = "1"
 tune()
@@ -31,13 +31,13 @@ def heard_by_caplog():
 
 @pytest.fixture(scope="session")
 def network():
-    return load_network(resolve({"model": "demo", "device": "cpu"}))
+    return load_network(Settings(model="demo", device="cpu"))
 
 
 @pytest.fixture
 def make_adapter(network):
     def make(cameras=("camera",), ignore=None, **chosen):
-        return Adapter(network, resolve({"model": "demo", **chosen}), cameras, ignore)
+        return Adapter(network, Settings(**{"model": "demo", **chosen}), cameras, ignore)
 
     return make
 

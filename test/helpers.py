@@ -5,6 +5,7 @@ import numpy as np
 import torch
 from PIL import Image
 
+from usp_ros.adapt import state
 from usp_ros.bench.metrics import Confusion
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -51,8 +52,21 @@ def copy_of(tensors):
     return {name: tensor.detach().clone() for name, tensor in tensors.items()}
 
 
+def learned(adapter):
+    """A copy of all that a step changes, by its name in a saved state."""
+    return copy_of({name: t for name, t in state.capture(adapter).tensors.items() if not name.startswith("hint.")})
+
+
 def same(first, second):
+    """Of two dictionaries of tensors, or two Learned."""
+    first, second = (each if isinstance(each, dict) else dict(enumerate(each.tensors())) for each in (first, second))
     return first.keys() == second.keys() and all(torch.equal(first[name], second[name]) for name in first)
+
+
+def take(adapter, image, camera="camera"):
+    """The frame's sample, for the caller to learn from."""
+    prediction = predict(adapter, image, camera)
+    return adapter.apply(prediction, adapter.observe(prediction)).sample
 
 
 def patched(code):

@@ -10,17 +10,17 @@ from test_worker import Recording
 
 from usp_ros.adapt import state
 from usp_ros.adapt.adapter import Adapter, load_network
-from usp_ros.model.checkpoint import relative_error
 from usp_ros.model.device import network_input, upload
+from usp_ros.model.segmenter import relative_error
 from usp_ros.render import PICTURES, Painter
 from usp_ros.runtime.worker import Worker
-from usp_ros.settings import METHOD_VALUES, resolve
+from usp_ros.settings import METHOD_SETTINGS, Settings
 
 pytestmark = [pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")]
 
 
 def on_gpu(graphs=True, **chosen):
-    settings = resolve({"model": "demo", "device": "cuda", **chosen})
+    settings = Settings(**{"model": "demo", "device": "cuda", **chosen})
     network = load_network(settings)
     if not graphs:
         network.capture = network.graphs.capture = None
@@ -34,7 +34,7 @@ def test_it_adapts_as_the_cpu_does(make_adapter, drives, precision):
     assert adapter.graphs.captured and adapter.network.graphs.captured and not adapter.counts
 
 
-@pytest.mark.parametrize("method", METHOD_VALUES)
+@pytest.mark.parametrize("method", METHOD_SETTINGS)
 def test_every_method_runs(fog, method):
     assert all(prediction.finite for prediction in drive(on_gpu(method=method), fog[:3]))
 
@@ -64,6 +64,12 @@ def test_the_host_does_not_wait_inside_predict_or_a_step(fog):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert drift > 0
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_the_second_gpu_gives_each_frame_its_own_mask(fog):
+    first, second = (drive(on_gpu(device=device), fog[:4]) for device in ("cuda:0", "cuda:1"))
+    assert all((ours.mask == theirs.mask).mean() > 0.99 for ours, theirs in zip(first, second, strict=True))
 
 
 def test_pictures_match_the_cpus(make_adapter, fog):

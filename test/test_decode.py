@@ -6,6 +6,7 @@ import zlib
 import cv2
 import numpy as np
 import pytest
+from cv_bridge import CvBridge
 from encodings_of import COLOUR, compressed, raw
 from sensor_msgs.msg import CompressedImage, Image
 
@@ -24,7 +25,9 @@ def assert_patches(image, tolerance=2):
 @pytest.mark.parametrize("encoding", COLOUR)
 @pytest.mark.parametrize(("padding", "big_endian"), [(0, False), (5, False), (0, True), (3, True)])
 def test_a_red_patch_stays_red(encoding, padding, big_endian):
-    assert_patches(decode(raw(PATCHES, encoding, padding, big_endian)))
+    message = raw(PATCHES, encoding, padding, big_endian)
+    assert_patches(decode(message))
+    assert np.array_equal(decode(message, unpack=CvBridge().imgmsg_to_cv2), decode(message))
 
 
 @pytest.mark.parametrize(("encoding", "bits"), [("mono8", 8), ("mono16", 16), ("mono16", 12), ("mono16", 10)])

@@ -5,14 +5,13 @@ import math
 
 import pytest
 import torch
-from helpers import copy_of, predict
+from helpers import predict
 
 from usp_ros.adapt import losses, views
-from usp_ros.adapt.method import prompt_of, under
 from usp_ros.adapt.prompt import ConvPrompt, drop
 from usp_ros.adapt.tone import TonePrompt
 from usp_ros.model.masks import entropy
-from usp_ros.settings import resolve
+from usp_ros.settings import Settings
 
 
 def row(*pixels):
@@ -55,26 +54,27 @@ def test_eq_5_the_mask_comes_from_the_prompted_image(make_adapter, network, fog)
 def test_eq_6_to_8_and_adams_first_step(make_adapter, fog):
     """Adam's first step moves a weight by the whole rate, so the averages' shares can be read off."""
     adapter = make_adapter(preset="paper", scales="1.0", learning_rate=0.01, prompt_learning_rate=1.0)
-    method, prediction = adapter.method, predict(adapter, fog[0])
+    trainer, prediction = adapter.trainer, predict(adapter, fog[0])
     prediction.sample.hint.fill_(0.4)
-    before = copy_of(method.student)
+    before = trainer.student.clone()
     adapter.follow_up(prediction)
 
     def moved(tensors, name):
-        return (tensors[name] - before[name]).abs().max().item()
+        return (tensors.network[name] - before.network[name]).abs().max().item()
 
-    assert moved(method.student, "head.classify.bias") == pytest.approx(0.01, rel=1e-3)
-    assert moved(method.teacher, "head.classify.bias") == pytest.approx(0.01 * (1 - 0.99), rel=1e-2)
-    assert moved(method.student, prompt_of("camera") + "5.bias") == pytest.approx(1.0 * 0.01 * 0.4, rel=1e-2)
+    assert moved(trainer.student, "head.classify.bias") == pytest.approx(0.01, rel=1e-3)
+    assert moved(trainer.teacher, "head.classify.bias") == pytest.approx(0.01 * (1 - 0.99), rel=1e-2)
+    step = trainer.student.cameras["camera"]["5.bias"] - before.cameras["camera"]["5.bias"]
+    assert step.abs().max().item() == pytest.approx(1.0 * 0.01 * 0.4, rel=1e-2)
 
 
 def test_the_pull_takes_back_its_share_of_a_step(make_adapter, fog):
     adapter = make_adapter(source_pull=0.25, prompt_pull=0.5)
     adapter.follow_up(predict(adapter, fog[0]))
-    method = adapter.method
-    step = method.student["head.classify.bias"] - method.initial["head.classify.bias"]
+    trainer = adapter.trainer
+    step = trainer.student.network["head.classify.bias"] - trainer.initial.network["head.classify.bias"]
     assert step.abs().max().item() == pytest.approx(0.75 * 6e-5, rel=1e-2)
-    assert under(prompt_of("camera"), method.student)["strengths"].abs().max().item() == pytest.approx(0.03, rel=1e-2)
+    assert trainer.student.cameras["camera"]["strengths"].abs().max().item() == pytest.approx(0.03, rel=1e-2)
 
 
 def test_eq_9_counts_confident_valid_pixels():
@@ -101,17 +101,16 @@ def test_class_matching_explains_content_but_not_weather():
 
 
 def test_a_view_of_one_class_is_pushed_less_towards_the_others():
-    classifier = torch.zeros(2, 8, 1, 1)
-    classifier[:, 0, 0, 0], classifier[:, 1, 0, 0] = torch.tensor([1.0, -1]), 5  # only channel 0 tells them apart
-    axes = losses.classifier_axes({"head.classify.weight": classifier, "head.norm.weight": torch.ones(8)})
+    classifier = torch.zeros(2, 8)
+    classifier[:, 0], classifier[:, 1] = torch.tensor([1.0, -1]), 5  # only channel 0 tells them apart
+    axes = losses.classifier_axes(classifier)
     ones, spread = torch.ones(1, 1, 1, 2000), torch.tensor([1.0, 0, -1, 0]).repeat(500)[None, None, :, None]
     along, across = (losses.statistics(spread + 2 * shift, ones, ones, 0, axes).item() for shift in torch.eye(8)[:2])
     assert (along, across) == pytest.approx(((2 / 3) ** 2 / 8, 2**2 / 8), rel=1e-4)
 
 
 def test_a_model_of_many_classes_keeps_most_channels_to_align():
-    weights = {"head.classify.weight": torch.randn(150, 32, 1, 1), "head.norm.weight": torch.ones(32)}
-    axes = losses.classifier_axes(weights)
+    axes = losses.classifier_axes(torch.randn(150, 32))
     assert torch.allclose(axes @ axes.T, torch.eye(8), atol=1e-5)
 
 
@@ -144,6 +143,6 @@ def test_the_papers_six_scales_are_averaged():
         widths.append(view.shape[3])
         return row([1.0, 0] if len(widths) <= 2 else [0, 1.0]) * 50
 
-    mean = views.mean(views.view_probabilities(segment, torch.rand(1, 3, 64, 100), resolve({"preset": "paper"}).scales))
+    mean = views.mean(views.view_probabilities(segment, torch.rand(1, 3, 64, 100), Settings(preset="paper").scales))
     assert widths == [50, 75, 100, 125, 150, 175]
     assert mean[0, :, 5, 5].tolist() == pytest.approx([1 / 3, 2 / 3])

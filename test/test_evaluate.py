@@ -14,7 +14,7 @@ from usp_ros.bench.metrics import Confusion, percentiles
 from usp_ros.bench.published import published
 from usp_ros.data.drive import Dataset, Drive
 from usp_ros.errors import SettingError
-from usp_ros.settings import resolve
+from usp_ros.settings import Settings
 
 EXPERIMENTS = ROOT / "config" / "experiments"
 ACDC = Dataset("acdc", "train", [Drive(name, 400, iter, True) for name in ("fog", "night", "rain", "snow")])
@@ -138,13 +138,38 @@ def test_a_wrong_experiment_file_is_explained(tmp_path, text, reason):
         load_experiment(tmp_path / "x.yaml", {})
 
 
+@pytest.mark.parametrize(
+    ("method", "alone", "continual"),
+    [
+        ("source", 56.7, 56.7),
+        ("tent", 56.7, 55.7),
+        ("cotta", 58.6, 58.6),
+        ("dept", 58.2, 53.4),
+        ("vdp", 58.5, 58.2),
+        ("svdp", 61.4, 62.2),
+        ("usp", 61.9, 62.5),
+    ],
+)
+def test_the_papers_figures_add_up_to_the_means_that_it_prints(method, alone, continual):
+    """We keep no means, so a mistyped figure or a row under the wrong method shows here."""
+    settings = Settings(**PAPER, method=method)
+    assert np.mean(published(settings, ACDC, 1, True)) == pytest.approx(alone, abs=0.06)
+    # The paper's own means of three rounds are up to 0.2 from its figures'.
+    assert np.mean(published(settings, ACDC, 3, False)) == pytest.approx(continual, abs=0.2)
+
+
+def test_an_experiments_common_setting_is_for_the_methods_that_use_it(tmp_path):
+    (tmp_path / "x.yaml").write_text("settings: {prompt: S}\nruns: {a: {method: tent}, b: }")
+    assert load_experiment(tmp_path / "x.yaml", {}).runs == {"a": Settings(method="tent"), "b": Settings(prompt="S")}
+
+
 def test_the_papers_figures_stand_only_beside_the_papers_run():
-    assert published(resolve(PAPER), ACDC, 1, True) == [73.2, 44.9, 66.4, 63.2]
-    assert published(resolve(PAPER), ACDC, 3, False)[:2] == [74.2, 44.6]
+    backwards = published(Settings(**PAPER), ACDC.select(["snow", "rain", "night", "fog"]), 1, True)
+    assert all(backwards) and backwards[::-1] == published(Settings(**PAPER), ACDC, 1, True)
     for change in ({"preset": "realtime"}, {"size": "auto"}, {"model": "demo"}, {"learning_rate": 1e-5}):
-        assert not any(published(resolve(PAPER | change), ACDC, 1, True))
+        assert not any(published(Settings(**PAPER | change), ACDC, 1, True))
     for data in (Dataset("acdc", "val", ACDC.drives), Dataset("acdc", "train", [Drive("fog", 171, iter, True)])):
-        assert not any(published(resolve(PAPER), data, 1, True))
+        assert not any(published(Settings(**PAPER), data, 1, True))
 
 
 def test_the_report_is_self_contained_and_names_stay_text(usp, acdc, tmp_path):

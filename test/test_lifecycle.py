@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
+from diagnostic_msgs.msg import DiagnosticStatus
 from helpers import patched, save
 from lifecycle_msgs.msg import Transition
 from lifecycle_msgs.srv import ChangeState
@@ -18,6 +19,7 @@ from ros_helpers import BEST_EFFORT, RunningNode, header, pixels
 from sensor_msgs.msg import Image
 
 from usp_ros.data.bag_reader import Bag
+from usp_ros.errors import SettingError
 from usp_ros.node.messages import image_message
 
 pytestmark = pytest.mark.ros
@@ -29,6 +31,12 @@ def test_transitions_repeat_without_leaking(tool, tmp_path, fog):
         node.set("model", "/no/such/model")
         assert not node.transition("configure") and "/no/such/model" in node.log
         node.set("model", "demo")
+        node.set("prompt_pull", 0.5)
+        node.set("method", "tent")
+        assert tool.get_parameter(node.name, "learning_rate").double_value == 7.5e-6
+        with pytest.raises(SettingError, match="prompt"):
+            node.set("prompt", "S")
+        node.set("method", "usp")
         process, held = psutil.Process(node.process.pid), []
         for preset in ("realtime", "paper", "realtime", "realtime"):
             node.set("preset", preset)
@@ -177,8 +185,11 @@ def test_periodic_save_then_resume(tool, tmp_path, fog):
             node.send(image)
         node.set("mode", "frozen")
         _, before = node.send(fog[5])
+        file.parent.write_text("in the way")
         node.set("save_period", 0.1)
-        node.until(file.exists)
+        assert node.health("adaptation", "periodic save failed")[0].level == DiagnosticStatus.WARN
+        file.parent.unlink()
+        assert node.health("adaptation", "frozen")[0].level == DiagnosticStatus.OK and file.exists()
         assert "starting from the source" in node.log
     with RunningNode(tool, tmp_path, resume=True, mode="frozen") as node:
         status, after = node.start_camera().send(fog[5])

@@ -1,14 +1,12 @@
 import numpy as np
 import pytest
 import torch
-from helpers import copy_of, drive, miou, predict, same
+from helpers import copy_of, drive, miou, predict, same, take
 
 from usp_ros.adapt import losses, state
 from usp_ros.adapt.adapter import Adapter, load_network
-from usp_ros.adapt.method import prompt_of, under
-from usp_ros.settings import resolve
+from usp_ros.settings import Settings, used_by
 
-SMALL = {"size": "96x64", "scales": "0.5, 1"}
 LEARNERS = [{"method": name} for name in ("tent", "cotta", "vdp", "dept", "svdp", "usp")] + [
     {"preset": "paper"},
     {"preset": "paper", "loss_per_view": True},
@@ -17,27 +15,30 @@ LEARNERS = [{"method": name} for name in ("tent", "cotta", "vdp", "dept", "svdp"
 ]
 
 
+def small(chosen):
+    return used_by(chosen.get("method", "usp"), {"size": "96x64", "scales": "0.5, 1"}) | chosen
+
+
 @pytest.mark.parametrize("chosen", LEARNERS, ids=str)
 def test_predict_changes_nothing_and_a_step_shows_only_at_commit(make_adapter, fog, chosen):
-    adapter = make_adapter(**SMALL, **chosen)
+    adapter = make_adapter(**small(chosen))
     drive(adapter, fog[:2])
     before = state.capture(adapter)
     tensors = copy_of(before.tensors)
-    first = predict(adapter, fog[2])
+    predict(adapter, fog[2])
     assert same(tensors, state.capture(adapter).tensors) and before.values == state.capture(adapter).values
 
-    sample = adapter.observe(first).sample
-    published = copy_of(adapter.method.served[0].weights)
-    outcome = adapter.learn(sample)
-    assert same(published, adapter.method.served[0].weights)
+    served = adapter.trainer.served[0]
+    published, outcome = served.copy.clone(), adapter.learn(take(adapter, fog[2]))
+    assert same(published, served.copy)
     adapter.commit(outcome)
-    assert not same(published, adapter.method.served[0].weights)
+    assert not same(published, served.copy)
     assert adapter.revision == 3
 
 
 @pytest.mark.parametrize("chosen", LEARNERS, ids=str)
 def test_a_resumed_run_goes_on_exactly(make_adapter, network, fog, tmp_path, chosen):
-    unbroken, resumed = (make_adapter(**SMALL, **chosen, probation=2) for _ in range(2))
+    unbroken, resumed = (make_adapter(**small(chosen), probation=2) for _ in range(2))
     drive(unbroken, fog[:3])
     state.write(state.capture(unbroken), network.checkpoint, tmp_path / "state")
     state.restore(resumed, state.read(tmp_path / "state", network.checkpoint))
@@ -48,27 +49,18 @@ def test_a_resumed_run_goes_on_exactly(make_adapter, network, fog, tmp_path, cho
 
 @pytest.mark.parametrize("chosen", LEARNERS, ids=str)
 def test_reset_then_frozen_is_the_source_bit_for_bit(make_adapter, fog, chosen):
-    adapter = make_adapter(**SMALL, **chosen)
+    adapter = make_adapter(**small(chosen))
     drive(adapter, fog[:3])
     adapter.reset()
-    adapter.settings = resolve({**SMALL, **chosen, "mode": "frozen"})
-    source = make_adapter(**SMALL, method="source")
+    adapter.settings = Settings(**small(chosen), mode="frozen")
+    source = make_adapter(**small({"method": "source"}))
     for expected, actual in zip(drive(source, fog[:2]), drive(adapter, fog[:2]), strict=True):
         assert torch.equal(expected.logits, actual.logits)
 
 
-def test_each_baseline_learns_only_its_own_part(make_adapter):
-    learned = {name: set(make_adapter(method=name).method.student) for name in ("source", "tent", "vdp", "dept")}
-    assert not learned["source"]
-    assert all("norm" in name for name in learned["tent"])
-    assert all(name.startswith("prompt.") for name in learned["vdp"])
-    assert all(name.startswith(("prompt.", "head.")) for name in learned["dept"])
-
-
 def test_svdp_prompts_a_thousandth_of_the_pixels(make_adapter, fog):
     adapter = make_adapter(method="svdp", size="100x100", scales="1")
-    for offsets in under(prompt_of("camera"), adapter.method.served[0].weights).values():
-        offsets.fill_(1)
+    adapter.trainer.served[0].copy.cameras["camera"]["offsets"].fill_(1)
     assert predict(adapter, fog[0]).prompt[0, 0].sum() == 10
 
 
@@ -83,7 +75,7 @@ def test_the_default_beats_the_frozen_model_and_its_prompt_pays(make_adapter, dr
 def test_frozen_changes_nothing(make_adapter, fog):
     adapter = make_adapter()
     drive(adapter, fog[:5])
-    adapter.settings = resolve({"mode": "frozen"})
+    adapter.settings = Settings(mode="frozen")
     before = copy_of(state.capture(adapter).tensors)
     first, _, again = drive(adapter, [fog[5], fog[9], fog[5]])
     assert torch.equal(first.logits, again.logits) and same(before, state.capture(adapter).tensors)
@@ -101,16 +93,16 @@ def test_shadow_publishes_the_source_and_learns_as_adapt_does(make_adapter, fog)
 
 def test_learn_every(make_adapter, fog):
     adapter = make_adapter(learn_every=3)
-    learned = [adapter.follow_up(predict(adapter, image)).sample is not None for image in fog[:7]]
-    assert learned == [True, False, False, True, False, False, True]
+    taken = [adapter.follow_up(predict(adapter, image)).sample is not None for image in fog[:7]]
+    assert taken == [True, False, False, True, False, False, True]
 
 
 def test_one_odd_frame_gets_the_source_and_costs_nothing(make_adapter, drives, fog):
     adapter = make_adapter()
     drive(adapter, fog[:5])
-    before, night = copy_of(adapter.method.student), [frame.image for frame in drives["night"]]
+    before, night = adapter.trainer.student.clone(), [frame.image for frame in drives["night"]]
     assert torch.equal(drive(adapter, night[:1])[0].logits, predict(adapter, night[0], source_only=True).logits)
-    assert same(before, adapter.method.student) and not adapter.counts
+    assert same(before, adapter.trainer.student) and not adapter.counts
     drive(adapter, night[1:3])
     assert adapter.counts["weather changes"] == 1
 
@@ -118,7 +110,7 @@ def test_one_odd_frame_gets_the_source_and_costs_nothing(make_adapter, drives, f
 def test_cameras_share_a_batch_but_not_a_prompt(make_adapter, fog):
     adapter = make_adapter(cameras=("left", "right", "rear"))
     drive(adapter, fog[:3], "left")
-    strengths = {name: adapter.method.student[prompt_of(name) + "strengths"] for name in adapter.cameras}
+    strengths = {name: adapter.trainer.student.cameras[name]["strengths"] for name in adapter.cameras}
     assert strengths["left"].any() and not strengths["right"].any()
     drive(adapter, fog[3:5], "right")
     frames = {"left": fog[5], "rear": fog[6][:100, :150], "right": fog[7]}
@@ -142,8 +134,8 @@ def test_ignored_pixels_are_255_and_give_no_gradient(make_adapter, fog):
 
 
 def test_fp16_learns_with_loss_scaling(fog):
-    settings = resolve({"model": "demo", "device": "cpu", "precision": "fp16", "size": "64x32"})
+    settings = Settings(model="demo", device="cpu", precision="fp16", size="64x32")
     adapter = Adapter(load_network(settings), settings)
     drive(adapter, fog[:2])
-    assert adapter.method._scaler.get_scale() > 1 and 0 < adapter.guard.drift() < 0.01
+    assert adapter.trainer._scaler.get_scale() > 1 and 0 < adapter.guard.drift() < 0.01
     assert adapter.network.source.weights["stage0.norm.weight"].dtype == torch.float32

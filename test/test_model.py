@@ -8,10 +8,11 @@ from transformers import SegformerConfig, SegformerForSemanticSegmentation, Segf
 
 from usp_ros.errors import ModelError
 from usp_ros.model import kernels
-from usp_ros.model.checkpoint import from_stock, load_checkpoint, relative_error, stock_tensors
+from usp_ros.model.checkpoint import from_stock, load_checkpoint
 from usp_ros.model.device import choose_device, input_size
 from usp_ros.model.masks import full_mask
 from usp_ros.model.network import Network
+from usp_ros.model.segmenter import relative_error
 
 
 def small_config(**changes):
@@ -39,7 +40,7 @@ def test_logits_and_gradients_match_transformers(size, activation):
     assert relative_error(network.source(images.detach()).logits, expected.detach()) < 1e-4
 
     weights = {name: t.clone().requires_grad_() for name, t in network.weights.items() if "running" not in name}
-    direction, theirs = torch.randn_like(expected), stock_tensors(stock)
+    direction, theirs = torch.randn_like(expected), network.architecture.tensors(stock)
     ours = torch.autograd.grad(network.differentiable(weights)(images).logits, [images, *weights.values()], direction)
     wanted = torch.autograd.grad(expected, [images, *(theirs[name] for name in weights)], direction)
     for name, mine, other in zip(["images", *weights], ours, wanted, strict=True):
@@ -67,12 +68,16 @@ def test_low_precision_stays_close(precision, monkeypatch):
 
 
 @pytest.mark.parametrize("spread", [1, 100])
-def test_attention_survives_scores_that_overflow_exp(spread):
+def test_attention_survives_scores_that_overflow_exp(spread, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: False)  # with AMX, torch's own would run
+    redone, plain = [], kernels.Kernels._attend_tiles
+    monkeypatch.setattr(kernels.Kernels, "_attend_tiles", lambda *given: redone.append(1) or plain(*given))
     torch.manual_seed(0)
     query, key, value = (torch.randn(1, tokens, 2, 8).bfloat16() for tokens in (50, 20, 20))
     inputs = (spread * query, key + 3, value)
     exact = kernels.Kernels().attend(*(tensor.float() for tensor in inputs))
     assert relative_error(kernels.OneDnnKernels().attend(*inputs).float(), exact) < (0.05 if spread == 1 else 0.25)
+    assert bool(redone) == (spread > 1)
 
 
 def test_renamed_and_reordered_modules_load_alike():

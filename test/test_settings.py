@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 
@@ -11,11 +12,11 @@ from usp_ros.errors import SettingError
 from usp_ros.node import environment
 from usp_ros.node.parameters import configuration
 from usp_ros.palette import CITYSCAPES
-from usp_ros.settings import resolve
+from usp_ros.settings import Settings
 
 
 def test_the_paper_preset_has_the_papers_values():
-    paper = resolve({"preset": "paper"})
+    paper = Settings(preset="paper")
     assert (paper.learning_rate, paper.adam_beta1, paper.teacher_momentum, paper.confidence_threshold) == (
         3e-4,
         0.9,
@@ -29,7 +30,8 @@ def test_the_paper_preset_has_the_papers_values():
 
 def test_the_user_wins_over_method_and_preset():
     rates = [
-        resolve({"preset": "paper", "method": "cotta"} | more).learning_rate for more in ({}, {"learning_rate": "1e-4"})
+        Settings(**{"preset": "paper", "method": "cotta"} | more).learning_rate
+        for more in ({}, {"learning_rate": "1e-4"})
     ]
     assert rates == [7.5e-6, 1e-4]
 
@@ -49,14 +51,38 @@ def test_the_user_wins_over_method_and_preset():
 )
 def test_a_wrong_setting_is_named(name, value, reason):
     with pytest.raises(SettingError, match=reason) as error:
-        resolve({name: value})
+        Settings(**{name: value})
     assert name in str(error.value)
+
+
+@pytest.mark.parametrize(("method", "name"), [("tent", "prompt"), ("vdp", "learning_rate"), ("source", "scales")])
+def test_a_setting_that_the_method_does_not_use_is_refused(method, name):
+    with pytest.raises(SettingError, match=f"method {method} does not use {name}.*usp"):
+        Settings(method=method, **{name: getattr(Settings(), name)})
+
+
+def test_the_layers_import_only_downwards():
+    upper = ("usp_ros.tools", "usp_ros.bench", "usp_ros.cli")
+    ros = ("rclpy", "cv_bridge", "usp_ros.msg", "usp_ros.node.")
+    barred = {"node": upper, "bench": ros} | dict.fromkeys(("model", "adapt", "runtime", "data"), upper + ros)
+    for folder, names in barred.items():
+        files = list((ROOT / "usp_ros" / folder).rglob("*.py"))
+        imported = {name for file in files for name in re.findall(r"^ *(?:from|import) (\S+)", file.read_text(), re.M)}
+        assert imported and not [name for name in imported if name.startswith(names)], folder
+
+
+def test_a_bag_is_written_and_scored_without_ros(acdc, tmp_path):
+    for words in (["bag", acdc, "bag"], ["evaluate", "bag", "--model", "demo", "--method", "source"]):
+        ended = without(["rclpy", "cv_bridge", "sensor_msgs", "usp_ros.msg"], words, tmp_path)
+        assert ended.returncode == 0, ended.stderr
+    assert "night" in ended.stdout
 
 
 def test_the_shipped_parameter_file_holds_the_defaults():
     values = yaml.safe_load((ROOT / "config/usp.yaml").read_text())["/**"]["ros__parameters"]
     values |= {f"camera.{name}": value for name, value in values.pop("camera").items()}
     assert configuration(values) == configuration({})
+    assert configuration(values | {"method": "source"}) == configuration({"method": "source"})
 
 
 def test_nav2_lists_every_class_once():

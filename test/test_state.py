@@ -13,12 +13,11 @@ from transformers import SegformerForSemanticSegmentation
 
 from usp_ros.adapt import state
 from usp_ros.adapt.adapter import Adapter
-from usp_ros.adapt.method import network_part
 from usp_ros.errors import StateError
-from usp_ros.model.checkpoint import load_checkpoint, stock_tensors
+from usp_ros.model.checkpoint import load_checkpoint
 from usp_ros.model.network import Network
 from usp_ros.runtime.saving import state_path
-from usp_ros.settings import resolve
+from usp_ros.settings import Settings
 
 STORED = Path(__file__).with_name("stored")
 
@@ -39,13 +38,13 @@ def rewrite(path, **changes):
 
 def test_a_version_1_file_opens_whole(fog):
     checkpoint = load_checkpoint(str(STORED / "model"))
-    adapter = Adapter(Network(checkpoint, "cpu"), resolve({}))
+    adapter = Adapter(Network(checkpoint, "cpu"), Settings())
     state.restore(adapter, state.read(STORED / "state_v1.safetensors", checkpoint))
     assert same(state.capture(adapter).tensors, load_file(STORED / "state_v1.safetensors"))
-    assert (adapter.method.steps, adapter.guard.record.age, adapter.cameras["camera"].history.learned) == (3, 3, 3)
+    assert (adapter.trainer.steps, adapter.guard.record.age, adapter.cameras["camera"].history.learned) == (3, 3, 3)
     assert predict(adapter, fog[3]).prompt.any()
     drive(adapter, fog[3:4])
-    assert adapter.method.steps == 4
+    assert adapter.trainer.steps == 4
 
 
 @pytest.mark.parametrize(
@@ -113,5 +112,7 @@ def test_names_cannot_leave_the_state_folder(tmp_path):
 def test_export_is_the_student_as_transformers_loads_it(saved, usp, tmp_path):
     adapter, path = saved
     usp("export", path, "student", "--model", "demo")
-    exported = stock_tensors(SegformerForSemanticSegmentation.from_pretrained(tmp_path / "student"))
-    assert all(torch.equal(exported[name], tensor) for name, tensor in network_part(adapter.method.student).items())
+    exported = adapter.network.architecture.tensors(
+        SegformerForSemanticSegmentation.from_pretrained(tmp_path / "student")
+    )
+    assert all(torch.equal(exported[name], tensor) for name, tensor in adapter.trainer.student.network.items())

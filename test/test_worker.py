@@ -3,18 +3,20 @@
 import queue
 import threading
 from contextlib import suppress
-from unittest.mock import Mock
+from dataclasses import replace
+from functools import partial
+from unittest.mock import Mock, patch
 
 import pytest
 import torch
-from helpers import copy_of, drive, predict, same
+from helpers import drive, learned, same, take
 
-from usp_ros.errors import FrameError, UspError
-from usp_ros.runtime import saving
-from usp_ros.runtime.budget import Budget, Interrupted
+from usp_ros.errors import FrameError, Interrupted, UspError, out_of_memory
+from usp_ros.runtime import learner, saving
+from usp_ros.runtime.budget import Budget
 from usp_ros.runtime.slots import Slots
 from usp_ros.runtime.worker import Worker
-from usp_ros.settings import resolve
+from usp_ros.settings import Settings
 
 
 class Recording:
@@ -38,8 +40,8 @@ class Recording:
     def send_mask(self, arrival, prediction):
         self.order.append("mask")
 
-    def send_rest(self, arrival, prediction, verdict):
-        self.answers.put(verdict)
+    def send_rest(self, arrival, prediction, decision):
+        self.answers.put(decision)
 
 
 @pytest.fixture
@@ -108,16 +110,98 @@ def test_after_a_long_gap_masks_catch_up_before_learning_is_owed_again():
     assert waits == pytest.approx([0] * 12 + [2] * 3)
 
 
-def test_a_step_that_ends_at_any_of_its_pauses_leaves_no_trace(make_adapter, fog):
-    interrupted, unbroken = make_adapter(), make_adapter()
+@pytest.mark.parametrize("method", ["usp", "tent", "cotta", "vdp", "dept", "svdp"])
+def test_a_step_that_ends_at_any_of_its_pauses_leaves_no_trace(make_adapter, fog, method):
+    interrupted, unbroken = (make_adapter(method=method, size="64x64") for _ in range(2))
     drive(unbroken, fog[:2])
     drive(interrupted, fog[:1])
-    sample = interrupted.observe(predict(interrupted, fog[1])).sample
+    sample = take(interrupted, fog[1])
     for passed in range(1000):
         with suppress(Interrupted):
             interrupted.commit(interrupted.learn(sample, Mock(side_effect=[None] * passed + [Interrupted])))
             break
-    assert passed > 20 and same(interrupted.method.tensors(), unbroken.method.tensors())
+    assert passed > 20 and same(learned(interrupted), learned(unbroken))
+
+
+@pytest.mark.parametrize("failure", [Interrupted, MemoryError])
+def test_a_step_that_ends_between_its_views_is_a_whole_step_on_fewer(make_adapter, fog, failure):
+    chosen = {"preset": "paper", "loss_per_view": True, "size": "64x64", "guard": True, "max_drift": 10}
+    cut, short = make_adapter(**chosen, scales="1, 1.5, 0.5"), make_adapter(**chosen, scales="1")
+
+    def pause():
+        if cut.trainer.moments["step"].tensors()[0] > 0:
+            raise failure
+
+    cut.commit(cut.learn(take(cut, fog[0]), pause))
+    drive(short, fog[:1])
+    assert same(learned(cut), learned(short)) and not same(cut.trainer.teacher, cut.trainer.initial)
+    assert cut.guard.record == short.guard.record and cut.revision == 1
+
+
+def test_a_frame_that_rejected_weights_predicted_is_neither_trusted_nor_learned_from(start, make_adapter, fog):
+    adapter = make_adapter(probation=2)
+    drive(adapter, fog[:5])
+    good, release, learn = adapter.guard.good.clone(), threading.Event(), adapter.learn
+    adapter.learn = lambda sample, _: release.wait(60) and replace(learn(sample), collapsed=True)
+    worker, transport = start(adapter)
+    transport.send(worker, fog[5])
+    # The failed step ends between the next frame's mask and its status.
+    transport.send_mask = lambda *_: (release.set(), worker.learner.collect(60))
+    decision = transport.send(worker, fog[6])
+    settle(worker)
+    assert decision.distrust and not decision.sample and adapter.counts["rollbacks"] == 1
+    assert same(adapter.trainer.student, good) and not same(good, adapter.trainer.initial)
+
+
+def test_a_waiting_sample_is_dropped_by_a_rollback(make_adapter, fog):
+    adapter = make_adapter()
+    drive(adapter, fog[:2])
+    sample = take(adapter, fog[2])
+    adapter.rollback()
+    assert adapter.learn(sample) is None
+
+
+def test_a_request_never_waits_for_one_that_another_thread_has_taken(start, make_adapter):
+    class Contested(queue.Queue):
+        def empty(self):
+            return False  # as it was, just before the other thread took the last one
+
+    worker, _ = start(make_adapter())
+    worker.stop()
+    worker._requests, answers = Contested(), queue.Queue()
+    threading.Thread(target=lambda: answers.put(worker.request(int)), daemon=True).start()
+    assert "has stopped" in str(answers.get(timeout=20).exception(0))
+
+
+def test_a_step_waits_for_the_device_work_of_the_commit_before_it(start, make_adapter, fog, monkeypatch):
+    adapter, waited = make_adapter(cameras=("left", "right")), []
+    monkeypatch.setattr(learner, "work_so_far", lambda _: partial(waited.append, adapter.revision))
+    release = hold_learning(adapter)
+    worker, transport = start(adapter)
+    assert all(transport.send(worker, fog[0], camera).sample for camera in adapter.cameras)
+    release.set()
+    settle(worker)
+    assert waited == [0, 1]
+
+
+@pytest.mark.parametrize("where", ["decode", "predict", "send_rest", "learn"])
+def test_a_failed_allocation_inside_onednn_leaves_the_worker_alive(start, make_adapter, fog, where):
+    worker, transport = start(make_adapter(), shed=False)
+    owner = worker.adapter if where in ("predict", "learn") else transport
+    with patch.object(owner, where, side_effect=RuntimeError("could not create a primitive")) as failing:
+        worker.slots.put("camera", fog[0])
+        while not (failing.called or worker.failure):
+            with suppress(UspError):
+                settle(worker)
+    settle(worker)
+    refusals = [answer for answer in transport.answers.queue if isinstance(answer, str)]
+    assert refusals == ["out of memory"] * (where in ("decode", "predict"))
+    transport.answers = queue.Queue()
+    assert not transport.send(worker, fog[1]).distrust
+
+
+def test_an_operation_that_onednn_lacks_is_no_shortage_of_memory():
+    assert not out_of_memory(RuntimeError("could not create a primitive descriptor for a matmul primitive"))
 
 
 def test_without_shedding_the_worker_is_the_offline_loop(start, make_adapter, fog):
@@ -129,7 +213,7 @@ def test_without_shedding_the_worker_is_the_offline_loop(start, make_adapter, fo
         transport.send(worker, image)
     settle(worker)
     drive(offline, fog[:5])
-    assert transport.order == ["mask", "learn"] * 5 and same(live.method.tensors(), offline.method.tensors())
+    assert transport.order == ["mask", "learn"] * 5 and same(learned(live), learned(offline))
 
 
 def test_masks_go_on_while_a_step_hangs(start, make_adapter, fog):
@@ -150,24 +234,24 @@ def test_every_camera_gets_its_turn_to_learn(start, make_adapter, fog):
     taken = [bool(transport.send(worker, image, camera).sample) for image, camera in zip(fog, cameras, strict=False)]
     release.set()
     settle(worker)
-    assert taken == [True, False, True, False, False] and adapter.method.steps == 2
+    assert taken == [True, False, True, False, False] and adapter.trainer.steps == 2
 
 
 @pytest.mark.parametrize("cause", ["reset", "frozen", "weather"])
 def test_a_running_step_is_abandoned(start, make_adapter, drives, fog, cause):
     adapter = make_adapter()
-    before = copy_of(adapter.method.tensors())
+    before = learned(adapter)
     hold_learning(adapter)
     worker, transport = start(adapter)
     transport.send(worker, fog[0])
     if cause == "reset":
         worker.request(adapter.reset).result(60)
     elif cause == "frozen":
-        worker.settings = resolve({"mode": "frozen"})
+        worker.settings = Settings(mode="frozen")
         transport.send(worker, fog[1])
     else:
         assert [transport.send(worker, frame.image) for frame in drives["night"][:3]][-1].sample
-    assert (cause == "weather" or worker.learner.idle) and same(before, adapter.method.tensors())
+    assert (cause == "weather" or worker.learner.idle) and same(before, learned(adapter))
 
 
 def test_out_of_memory_sheds_learning_and_keeps_the_masks(start, make_adapter, fog):

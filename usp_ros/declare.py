@@ -18,6 +18,7 @@ class Rule:
     choices: tuple[str, ...] = ()
     pattern: tuple[str, str] | None = None  # a regular expression, and the same in words
     live: bool = False
+    paper: Any = None  # the default under that preset, if it is another
 
     @property
     def allowed(self) -> str:
@@ -52,8 +53,7 @@ def rules(group: type) -> dict[str, Rule]:
     return {declared.name: declared.metadata["rule"] for declared in fields(group)}
 
 
-def accept_all(group: type, values: Mapping[str, Any]) -> dict[str, Any]:
-    known = rules(group)
+def accept_all(known: Mapping[str, Rule], values: Mapping[str, Any]) -> dict[str, Any]:
     refuse_unknown(values, known)
     return {name: known[name].accept(name, value) for name, value in values.items()}
 

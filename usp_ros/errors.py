@@ -1,5 +1,20 @@
 """Failures that a user can act on. Commands print them as one message, without a traceback."""
 
+import re
+
+# torch raises a plain RuntimeError on a CPU. oneDNN names no cause, but fails so only once the operation is accepted.
+_NO_MEMORY = re.compile(
+    r"out of memory|can't allocate memory|bad_alloc|ALLOC_FAILED|could not (create|execute) a primitive(?! desc)"
+)
+
+
+def out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, MemoryError) or bool(_NO_MEMORY.search(str(error)))
+
+
+class Interrupted(Exception):
+    """Ends a learning step at one of its pauses."""
+
 
 class UspError(Exception):
     """The message names the cause and, where there is one, the remedy."""

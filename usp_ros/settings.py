@@ -1,53 +1,33 @@
-"""The settings of the model and its adaptation, and the presets. The defaults are the `realtime` preset."""
+"""The settings of the model and its adaptation. Each method has a class of its own, with only those that it uses."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from usp_ros.declare import accept_all, setting
+from usp_ros.declare import Rule, accept_all, refuse_unknown, rules, setting
 from usp_ros.errors import SettingError
 
 DEFAULT_MODEL = "nvidia/segformer-b5-finetuned-cityscapes-1024-1024"
 PAPER_PROMPTS = ("S", "M", "L", "H")
 JITTERS = ("brightness", "contrast", "saturation", "hue")
+_METHOD_NAMES = ("source", "tent", "cotta", "vdp", "dept", "svdp", "usp")
 
-PRESETS: dict[str, dict[str, Any]] = {
-    "realtime": {},
-    "paper": {
-        "one_pass": False,
-        "learning_rate": 3e-4,
-        "adam_beta1": 0.9,
-        "teacher_momentum": 0.99,
-        "source_pull": 0.0,
-        "statistics_weight": 0.0,
-        "consistency_weight": 1.0,
-        "prompt": "M",
-        "prompt_zero_start": False,
-        "prompt_learning_rate": 3e-4,
-        "prompt_pull": 0.0,
-        "prompt_pace": 0.01,
-        "prompt_keep": 0.5,
-        "weather_reset": False,
-        "guard": False,
-    },
-}
-# A baseline has its own values under either preset, which then decides only whether the guard is on.
-_BASELINE: dict[str, Any] = {"adam_beta1": 0.9, "weather_reset": False, "teacher_momentum": 0.999}
-_COTTA = _BASELINE | {"learning_rate": 7.5e-6, "scales": (0.5, 0.75, 1.0, 1.25, 1.5, 1.75, 2.0)}
-METHOD_VALUES: dict[str, dict[str, Any]] = {
-    "source": {"weather_reset": False},
-    "tent": _BASELINE | {"learning_rate": 7.5e-6},
-    "cotta": _COTTA,
-    "vdp": _BASELINE | {"prompt_learning_rate": 1e-2, "teacher_momentum": 0.99},
-    "dept": _BASELINE | {"learning_rate": 7.5e-6, "prompt_learning_rate": 1e-3, "teacher_momentum": 0.99},
-    "svdp": _COTTA | {"learning_rate": 1e-4, "prompt_learning_rate": 1e-4},
-    "usp": {},
-}
+# Those that several methods declare, each with its own default.
+_rate = partial(setting, description="Adam's rate for the network.", limits=(0, 1), live=True)
+_prompt_rate = partial(setting, description="Adam's rate for the prompt.", limits=(0, 10), live=True)
+_momentum = partial(setting, description="Adam's momentum.", limits=(0, 0.999))
+_teacher = partial(setting, description="The share of itself that the teacher keeps (alpha).", limits=(0, 1))
+_confidence = partial(setting, 0.69, "Pseudo-labels need more confidence than this.", limits=(0, 1))
+_scales = partial(setting, description="The sizes of the teacher's views.", limits=(0.1, 4))
+_weather = partial(setting, description="Start again from the source when the picture's look changes.")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, init=False)
 class Settings:
-    model: str = setting(DEFAULT_MODEL, "A SegFormer checkpoint: a hub name, a folder, or demo.")
+    """`Settings(**chosen)` checks the values, fills in the preset's, and is of the chosen method's class."""
+
+    model: str = setting(DEFAULT_MODEL, "A hub name, a checkpoint's folder, an mmsegmentation .pth file, or demo.")
     device: str = setting("auto", "Where it runs.", pattern=(r"auto|cpu|cuda(:\d+)?", "auto, cpu, cuda, cuda:N"))
     precision: str = setting(
         "auto", "Compute precision; what is learned stays in fp32.", choices=("auto", "fp32", "bf16", "fp16")
@@ -57,8 +37,8 @@ class Settings:
         "The network's input. auto keeps the camera's shape and shrinks it to the pixel count of 960x540.",
         pattern=(r"auto|\d+x\d+", "auto, WIDTHxHEIGHT"),
     )
-    method: str = setting("usp", "How to adapt; source is the frozen model.", choices=tuple(METHOD_VALUES))
-    preset: str = setting("realtime", "Gives the defaults of the settings below.", choices=tuple(PRESETS))
+    method: str = setting("usp", "How to adapt; source is the model as it was loaded.", choices=_METHOD_NAMES)
+    preset: str = setting("realtime", "Gives the defaults of the other settings.", choices=("realtime", "paper"))
     mode: str = setting(
         "adapt",
         "frozen stops all learning; shadow publishes the source's masks and learns on the side.",
@@ -67,39 +47,8 @@ class Settings:
     )
     seed: int = setting(0, "Seeds every random draw.", limits=(0, 999_999))
     learn_every: int = setting(1, "Learn from at most one frame in this many.", limits=(1, 100_000), live=True)
-    learning_rate: float = setting(6e-5, "Adam's rate for the network.", limits=(0, 1), live=True)
-    adam_beta1: float = setting(0.5, "Adam's momentum.", limits=(0, 0.999))
-    one_pass: bool = setting(
-        True, "One pass gives mask, entropy and pseudo-label. Otherwise the teacher has its own pass and views."
-    )
-    teacher_momentum: float = setting(0.0, "The share of itself that the teacher keeps (alpha).", limits=(0, 1))
-    source_pull: float = setting(0.1, "How far each step moves the student back to the source.", limits=(0, 1))
-    statistics_weight: float = setting(1.0, "Weight of the loss on the head's statistics.", limits=(0, 100))
-    class_matching: bool = setting(True, "Discount what the scene's class mix explains of those statistics.")
-    consistency_weight: float = setting(0.5, "Weight of the loss against the pseudo-label.", limits=(0, 100))
-    confidence_threshold: float = setting(0.69, "Pseudo-labels need more confidence than this.", limits=(0, 1))
-    scales: tuple[float, ...] = setting(
-        (0.5, 0.75, 1.0, 1.25, 1.5, 1.75), "The teacher's views, unless one_pass.", limits=(0.1, 4)
-    )
-    jitter: tuple[str, ...] = setting(JITTERS, "Colour changes in those views.", choices=("none", *JITTERS))
-    loss_per_view: bool = setting(False, "Take one step for each view, instead of one against their mean.")
-    prompt: str = setting(
-        "tone",
-        "tone corrects haze, streaks and colour; S to H are the paper's.",
-        choices=("none", "tone", *PAPER_PROMPTS),
-    )
-    prompt_zero_start: bool = setting(True, "S to H end in tanh and start at zero, instead of ending in a sigmoid.")
-    prompt_learning_rate: float = setting(
-        0.06, "Adam's rate for the prompt; 0.001 for a zero-started S to H.", limits=(0, 10), live=True
-    )
-    prompt_pull: float = setting(0.025, "How far each step moves the prompt back to its start.", limits=(0, 1))
-    prompt_pace: float = setting(
-        0.0, "The prompt keeps this share of a step, times the mean entropy; 0 keeps all of it.", limits=(0, 1)
-    )
-    prompt_keep: float = setting(1.0, "Prompt dropout: the chance that a strong value stays (p).", limits=(0, 1))
-    prompt_threshold: float = setting(0.85, "Prompt dropout: values above this are strong (tau).", limits=(0, 1))
-    weather_reset: bool = setting(True, "Start again from the source when the picture's look changes.")
-    guard: bool = setting(True, "Skip unfit frames, and roll back on collapse or drift.")
+    weather_reset: bool = _weather(False)
+    guard: bool = setting(True, "Skip unfit frames, and roll back on collapse or drift.", paper=False)
     max_drift: float = setting(
         0.015, "Distance from the source weights, over their size, that rolls back.", limits=(0, 10)
     )
@@ -107,19 +56,131 @@ class Settings:
         30, "Steps that must pass well after a state before it counts as good.", limits=(1, 100_000)
     )
 
+    def __new__(cls, **chosen: Any) -> Any:
+        return object.__new__(_group(chosen.get("method", Settings.method)) if cls is Settings else cls)
 
-def resolve(chosen: Mapping[str, Any]) -> Settings:
-    """Defaults, then the preset, then the method's own values, then what the user chose."""
-    chosen = accept_all(Settings, chosen)
-    if chosen.get("size", "auto") != "auto" and not all(32 <= int(side) <= 8192 for side in chosen["size"].split("x")):
-        raise SettingError(f"size cannot be {chosen['size']}; each side takes 32 to 8192")
-    preset = chosen.get("preset", Settings.preset)
-    values = PRESETS[preset] | METHOD_VALUES[chosen.get("method", Settings.method)]
-    if preset == "realtime" and chosen.get("prompt") in PAPER_PROMPTS:
-        values = {"prompt_learning_rate": 1e-3} | values
-    return Settings(**values | chosen)
+    def __init__(self, **chosen: Any) -> None:
+        own = rules(type(self))
+        refuse_unknown(chosen, EVERY_RULE)
+        for name in chosen.keys() - own.keys():
+            users = [method for method, group in METHOD_SETTINGS.items() if name in rules(group)]
+            method = chosen.get("method", Settings.method)
+            raise SettingError(f"method {method} does not use {name}, so leave it out. It is for {', '.join(users)}")
+        chosen = accept_all(own, chosen)
+        if chosen.get("size", "auto") != "auto" and not all(32 <= int(n) <= 8192 for n in chosen["size"].split("x")):
+            raise SettingError(f"size cannot be {chosen['size']}; each side takes 32 to 8192")
+        paper = chosen.get("preset") == "paper"
+        defaults = {
+            name: rule.paper if paper and rule.paper is not None else rule.default for name, rule in own.items()
+        }
+        if not paper and chosen.get("prompt") in PAPER_PROMPTS:
+            defaults["prompt_learning_rate"] = 1e-3
+        vars(self).update(defaults | chosen)
+
+    @property
+    def rates(self) -> tuple[float, float]:
+        """Of the network and of the prompt."""
+        return vars(self).get("learning_rate", 0.0), vars(self).get("prompt_learning_rate", 0.0)
+
+    @property
+    def title(self) -> str:
+        return f"{self.method} (preset {self.preset}) on {'the demo model' if self.model == 'demo' else self.model}"
 
 
-def title(settings: Settings) -> str:
-    model = "the demo model" if settings.model == "demo" else settings.model
-    return f"{settings.method} (preset {settings.preset}) on {model}"
+@dataclass(frozen=True, init=False)
+class SourceSettings(Settings):
+    pass
+
+
+@dataclass(frozen=True, init=False)
+class TentSettings(Settings):
+    learning_rate: float = _rate(7.5e-6)
+    adam_beta1: float = _momentum(0.9)
+
+
+@dataclass(frozen=True, init=False)
+class CottaSettings(TentSettings):
+    teacher_momentum: float = _teacher(0.999)
+    confidence_threshold: float = _confidence()
+    scales: tuple[float, ...] = _scales((0.5, 0.75, 1.0, 1.25, 1.5, 1.75, 2.0))
+
+
+@dataclass(frozen=True, init=False)
+class SvdpSettings(CottaSettings):
+    learning_rate: float = _rate(1e-4)
+    prompt_learning_rate: float = _prompt_rate(1e-4)
+
+
+@dataclass(frozen=True, init=False)
+class VdpSettings(Settings):
+    prompt_learning_rate: float = _prompt_rate(1e-2)
+    adam_beta1: float = _momentum(0.9)
+    teacher_momentum: float = _teacher(0.99)
+    confidence_threshold: float = _confidence()
+
+
+@dataclass(frozen=True, init=False)
+class DeptSettings(VdpSettings):
+    learning_rate: float = _rate(7.5e-6)
+    prompt_learning_rate: float = _prompt_rate(1e-3)
+
+
+@dataclass(frozen=True, init=False)
+class UspSettings(Settings):
+    weather_reset: bool = _weather(True, paper=False)
+    learning_rate: float = _rate(6e-5, paper=3e-4)
+    adam_beta1: float = _momentum(0.5, paper=0.9)
+    one_pass: bool = setting(
+        True,
+        "One pass gives mask, entropy and pseudo-label. Otherwise the teacher has its own pass and views.",
+        paper=False,
+    )
+    teacher_momentum: float = _teacher(0.0, paper=0.99)
+    source_pull: float = setting(
+        0.1, "How far each step moves the student back to the source.", limits=(0, 1), paper=0.0
+    )
+    statistics_weight: float = setting(1.0, "Weight of the loss on the head's statistics.", limits=(0, 100), paper=0.0)
+    class_matching: bool = setting(True, "Discount what the scene's class mix explains of those statistics.")
+    consistency_weight: float = setting(0.5, "Weight of the loss against the pseudo-label.", limits=(0, 100), paper=1.0)
+    confidence_threshold: float = _confidence()
+    scales: tuple[float, ...] = _scales((0.5, 0.75, 1.0, 1.25, 1.5, 1.75))
+    jitter: tuple[str, ...] = setting(JITTERS, "Colour changes in those views.", choices=("none", *JITTERS))
+    loss_per_view: bool = setting(False, "Take one step for each view, instead of one against their mean.")
+    prompt: str = setting(
+        "tone",
+        "tone makes photographic corrections; S to H are the paper's, and learn at 0.001 under realtime.",
+        choices=("none", "tone", *PAPER_PROMPTS),
+        paper="M",
+    )
+    prompt_zero_start: bool = setting(
+        True, "S to H end in tanh and start at zero, instead of ending in a sigmoid.", paper=False
+    )
+    prompt_learning_rate: float = _prompt_rate(0.06, paper=3e-4)
+    prompt_pull: float = setting(
+        0.025, "How far each step moves the prompt back to its start.", limits=(0, 1), paper=0.0
+    )
+    prompt_pace: float = setting(
+        0.0,
+        "The prompt keeps this share of a step, times the mean entropy; 0 keeps all of it.",
+        limits=(0, 1),
+        paper=0.01,
+    )
+    prompt_keep: float = setting(
+        1.0, "Prompt dropout: the chance that a strong value stays (p).", limits=(0, 1), paper=0.5
+    )
+    prompt_threshold: float = setting(0.85, "Prompt dropout: values above this are strong (tau).", limits=(0, 1))
+
+
+_CLASSES = (SourceSettings, TentSettings, CottaSettings, VdpSettings, DeptSettings, SvdpSettings, UspSettings)
+METHOD_SETTINGS: dict[str, type[Settings]] = dict(zip(_METHOD_NAMES, _CLASSES, strict=True))
+EVERY_RULE: dict[str, Rule] = {name: rule for group in _CLASSES for name, rule in rules(group).items()}
+
+
+def used_by(method: str, chosen: Mapping[str, Any]) -> dict[str, Any]:
+    """`chosen` without the settings that are only for other methods."""
+    foreign = EVERY_RULE.keys() - rules(_group(method)).keys()
+    return {name: value for name, value in chosen.items() if name not in foreign}
+
+
+def _group(method: Any) -> type[Settings]:
+    return METHOD_SETTINGS[EVERY_RULE["method"].accept("method", method)]

@@ -12,7 +12,7 @@ from usp_ros.adapt.look import Look
 from usp_ros.model.device import upload
 
 _HINT_GRID = (9, 12)  # coarse, because the scene has moved on since the entropy was measured
-_FROZEN_AFTER = 2  # a video may hold one picture twice
+_STUCK_AFTER = 2  # a video may hold one picture twice
 
 
 @dataclass
@@ -49,7 +49,7 @@ class Camera:
         history = self.history
         history.repeats = history.repeats + 1 if look.checksum == history.checksum else 0
         history.checksum = look.checksum
-        return look.fault or ("frozen" if history.repeats >= _FROZEN_AFTER else "")
+        return look.fault or ("stuck" if history.repeats >= _STUCK_AFTER else "")
 
     def familiar(self, look: Look) -> bool:
         return bool(self.history.weather) and look.resembles(np.array(self.history.weather))

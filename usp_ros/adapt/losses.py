@@ -1,7 +1,5 @@
 """The losses. None reads a pixel where `valid` is 0, and none makes the host wait for the device."""
 
-from collections.abc import Mapping
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -46,14 +44,12 @@ def statistics(features: Tensor, classes: Tensor, valid: Tensor, floor: Tensor, 
     return (mean.square() + (variance.log() / 2).square()).mean()
 
 
-def classifier_axes(weights: Mapping[str, Tensor]) -> Tensor:
+def classifier_axes(classifier: Tensor) -> Tensor:
     """Orthonormal rows: the directions of the head's features that tell one class from another.
 
     No reweighting restores a class that is out of view, and to move the mean along these paints it in.
     """
-    classifier = weights["head.classify.weight"].flatten(1)
-    contrasts = (classifier - classifier.mean(0)) * weights["head.norm.weight"]
-    _, strengths, axes = torch.linalg.svd(contrasts, full_matrices=False)
+    _, strengths, axes = torch.linalg.svd(classifier - classifier.mean(0), full_matrices=False)
     # Classes that were never trained add no direction, and a model of many classes must keep some to align.
     return axes[strengths > 0.01 * strengths[0]][: axes.shape[1] // 4]
 

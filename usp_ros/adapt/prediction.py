@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from usp_ros.adapt.look import Look
@@ -27,7 +26,7 @@ class Sample:
     logits: Tensor
     hint: Tensor
     valid: Tensor  # (1, 1, height, width): 0 under the camera's ignore mask, else 1
-    ready: torch.cuda.Event | None = None  # passed once the predicting stream is done with the weights
+    revision: int  # of the weights that made the logits
 
 
 @dataclass(frozen=True)
@@ -35,7 +34,6 @@ class Prediction:
     camera: str
     mask: np.ndarray  # class ids at the camera's size
     mean_entropy: float
-    revision: int
     look: Look
     network_seconds: float
     frame: Tensor
@@ -49,6 +47,10 @@ class Prediction:
     @property
     def logits(self) -> Tensor:
         return self.sample.logits
+
+    @property
+    def revision(self) -> int:
+        return self.sample.revision
 
     @property
     def disagreement(self) -> float:

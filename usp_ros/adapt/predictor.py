@@ -13,6 +13,7 @@ from torch import Tensor
 from usp_ros.adapt.camera import Camera
 from usp_ros.adapt.look import Look, inspect
 from usp_ros.adapt.method import Method
+from usp_ros.adapt.methods.source import Source
 from usp_ros.adapt.prediction import Prediction, Sample
 from usp_ros.errors import FrameError
 from usp_ros.model.device import download, input_size, network_input, upload
@@ -30,16 +31,18 @@ class _Input:
 class Predictor:
     def __init__(self, method: Method, cameras: Mapping[str, Camera]) -> None:
         self._method, self._cameras = method, cameras
+        self._source = Source(method.network, method.settings, method.cameras)
 
     @torch.no_grad()
     def __call__(self, frames: Mapping[str, np.ndarray], revision: int, source_only: bool) -> list[Prediction]:
         settings = self._method.settings
         # Some methods differ from the source before their first step; frozen in that state means the source.
-        source_only = source_only or (settings.mode == "frozen" and not self._method.steps)
+        source_only = source_only or (settings.mode == "frozen" and not self._method.trainer.steps)
         batches = defaultdict(list)
         for camera, pixels in frames.items():
             frame, look = upload(pixels, self._method.network.device), inspect(pixels)
-            image = network_input(frame, input_size(settings.size, pixels.shape[1], pixels.shape[0]))
+            size = input_size(settings.size, pixels.shape[1], pixels.shape[0])
+            image = network_input(frame, self._method.network.architecture.fit(*size))
             # What was learned in one weather can do harm in another, so an unfamiliar frame gets the source.
             adapted = not source_only and (not settings.weather_reset or self._cameras[camera].familiar(look))
             batches[adapted, image.shape].append(_Input(camera, look, frame, image))
@@ -65,8 +68,7 @@ class Predictor:
         if self._method.settings.mode == "frozen":  # no longer updated, so only its level still means something
             hints = hints.mean((2, 3), keepdim=True).expand_as(hints)
         started = time.perf_counter()
-        predict = type(self._method).predict if adapted else Method.predict
-        logits, hints, prompts = predict(self._method, images, names, hints)
+        logits, hints, prompts = (self._method if adapted else self._source).predict(images, names, hints)
         seconds = time.perf_counter() - started
 
         entropies = entropy(logits)
@@ -82,14 +84,13 @@ class Predictor:
                 camera=item.camera,
                 mask=host[item.camera],
                 mean_entropy=float(host[".entropy"][index]),
-                revision=revision,
                 look=item.look,
                 network_seconds=seconds,
                 frame=item.frame,
                 device_mask=tensors[item.camera],
                 entropy=entropies[index, None],
                 prompt=images.new_zeros(1, 3, 1, 1) if prompts is None else prompts[index, None],
-                sample=Sample(item.camera, item.image, logits[index, None], hints[index, None], valid[index]),
+                sample=Sample(item.camera, item.image, logits[index, None], hints[index, None], valid[index], revision),
                 finite=math.isfinite(host[".entropy"][index]),
             )
             for index, item in enumerate(batch)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from usp_ros.model.masks import resize
 from usp_ros.model.network import Network
-from usp_ros.model.segformer import Weights
+from usp_ros.model.segmenter import Weights
 
 WIDTHS = {
     "S": (4, 8, 32, 8, 3),

@@ -12,13 +12,14 @@ from safetensors.torch import save_file
 
 from usp_ros.adapt.adapter import Adapter
 from usp_ros.adapt.camera import History
+from usp_ros.adapt.events import Kind
 from usp_ros.adapt.guard import Record
-from usp_ros.adapt.method import copy_into
+from usp_ros.adapt.learned import Learned, copy_pairs
 from usp_ros.errors import DataError, StateError
 from usp_ros.files import staged
 from usp_ros.model.checkpoint import Checkpoint
 from usp_ros.model.device import synchronise
-from usp_ros.model.segformer import Weights
+from usp_ros.model.segmenter import Weights
 
 FORMAT, VERSION = "usp_ros.state", 1
 
@@ -32,17 +33,27 @@ class State:
 def capture(adapter: Adapter) -> State:
     """The adapter's own tensors, not copies: write them before it learns again."""
     synchronise(adapter.network.device)
-    hints = {f"hint.{name}": camera.hint for name, camera in adapter.cameras.items()}
+    trainer, guard = adapter.trainer, adapter.guard
+    parts = {"student": trainer.student, "teacher": trainer.teacher, "guard.good": guard.good}
+    parts |= {"guard.candidate": guard.candidate} | {f"adam.{kind}": part for kind, part in trainer.moments.items()}
+    tensors = {f"{prefix}.{name}": tensor for prefix, part in parts.items() for name, tensor in _flat(part).items()}
+    tensors |= {f"memory.{name}": tensor for name, tensor in trainer.memory.items()}
+    tensors |= {f"hint.{name}": camera.hint for name, camera in adapter.cameras.items()}
     values = {
         "settings": asdict(adapter.settings),
-        "steps": adapter.method.steps,
+        "steps": trainer.steps,
         "revision": adapter.revision,
         "loss": adapter.loss,
         "counts": dict(adapter.counts),
-        "guard": asdict(adapter.guard.record),
+        "guard": asdict(guard.record),
         "cameras": {name: camera.values() for name, camera in adapter.cameras.items()},
     }
-    return State(adapter.method.tensors() | adapter.guard.tensors() | hints, values)
+    return State(tensors, values)
+
+
+def student(state: State, checkpoint: Checkpoint) -> Weights:
+    """Those of the network's weights that were learned."""
+    return {name: state.tensors[key] for name in checkpoint.weights if (key := f"student.{name}") in state.tensors}
 
 
 def write(state: State, checkpoint: Checkpoint, path: Path) -> None:
@@ -84,8 +95,8 @@ def check_fit(values: dict[str, Any], adapter: Adapter) -> None:
     saved = values["settings"] | {"cameras": sorted(values["cameras"])}
     ours = asdict(adapter.settings) | {"cameras": sorted(adapter.cameras)}
     for name in ("method", "preset", "prompt", "prompt_zero_start", "one_pass", "guard", "cameras"):
-        if saved[name] != ours[name]:
-            raise StateError(f"the state was saved with {name} {saved[name]}, and this run has {ours[name]}")
+        if name in ours and saved.get(name) != ours[name]:
+            raise StateError(f"the state was saved with {name} {saved.get(name)}, and this run has {ours[name]}")
 
 
 def restore(adapter: Adapter, state: State) -> None:
@@ -94,14 +105,20 @@ def restore(adapter: Adapter, state: State) -> None:
     check_fit(values, adapter)
     if {name: t.shape for name, t in targets.items()} != {name: t.shape for name, t in state.tensors.items()}:
         raise StateError("the state's tensors do not fit this method")
-    copy_into(targets, state.tensors)
-    adapter.method.refresh()
-    adapter.method.steps, adapter.loss, adapter.counts = values["steps"], values["loss"], Counter(values["counts"])
+    copy_pairs((target, state.tensors[name]) for name, target in targets.items())
+    adapter.trainer.stage()
+    adapter.trainer.publish()
+    adapter.trainer.steps, adapter.loss, adapter.counts = values["steps"], values["loss"], Counter(values["counts"])
     adapter.guard.record = Record(**values["guard"])
     for name, camera in adapter.cameras.items():
         camera.history = History(**values["cameras"][name])
     adapter.revision = max(adapter.revision, values["revision"])
-    adapter.changed("loads", "loaded a saved state")
+    adapter.changed(Kind.LOAD, "loaded a saved state")
+
+
+def _flat(learned: Learned) -> Weights:
+    own = {f"camera.{camera}.{name}": t for camera, part in learned.cameras.items() for name, t in part.items()}
+    return learned.network | {f"prompt.{name}": tensor for name, tensor in (learned.prompt | own).items()}
 
 
 def _checksum(tensors: Weights, values: str) -> str:

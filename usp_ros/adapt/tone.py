@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from usp_ros.model.network import Network
-from usp_ros.model.segformer import Weights
+from usp_ros.model.segmenter import Weights
 
 
 class TonePrompt:

@@ -15,6 +15,7 @@ from tqdm import tqdm
 
 from usp_ros.adapt import state
 from usp_ros.adapt.adapter import Adapter
+from usp_ros.adapt.events import Kind
 from usp_ros.adapt.prediction import Prediction
 from usp_ros.bench.experiment import Protocol
 from usp_ros.bench.metrics import Confusion, mean_miou, percentiles
@@ -110,11 +111,11 @@ def _code_digest() -> str:
 
 def _resume(adapter: Adapter, progress: Path, identity: dict[str, Any], code: str) -> list[dict[str, Any]]:
     saved = state.read(progress, adapter.network.checkpoint)
-    if saved.values["evaluation"]["run"] != identity:
-        raise DataError(f"{progress} is an unfinished run with other data or settings; remove it, or finish that run")
     if saved.values["evaluation"].get("code") != code:
         _log.info("the code has changed since %s was written; starting from the first condition", progress)
         return []
+    if saved.values["evaluation"]["run"] != identity:
+        raise DataError(f"{progress} is an unfinished run with other data or settings; remove it, or finish that run")
     state.restore(adapter, saved)
     rows = saved.values["evaluation"]["rows"]
     _log.info("resuming after %s in round %d", rows[-1]["condition"], rows[-1]["round"])
@@ -147,7 +148,7 @@ def _score_drive(adapter: Adapter, drive: Drive, bar: tqdm, with_strip: bool) ->
     return total.scores() | {
         "unlabelled": unlabelled,
         "learned": learned,
-        "events": {kind: count for kind, count in (adapter.counts - before).items() if kind != "loads"},
+        "events": {kind: count for kind, count in (adapter.counts - before).items() if kind != Kind.LOAD.value},
         "predict": percentiles(predict_seconds),
         "whole_frame": percentiles(frame_seconds),
         "timeline": timeline,

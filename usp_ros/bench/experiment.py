@@ -8,9 +8,9 @@ from typing import Any
 
 import yaml
 
-from usp_ros.declare import Rule, refuse_unknown
+from usp_ros.declare import Rule, accept_all, refuse_unknown
 from usp_ros.errors import SettingError
-from usp_ros.settings import Settings, resolve
+from usp_ros.settings import EVERY_RULE, Settings, used_by
 
 _OPTIONS = {
     "conditions": Rule(("",), "Their order."),
@@ -49,7 +49,7 @@ def load_experiment(path: Path, chosen: Mapping[str, Any]) -> Experiment:
         options = {name: rule.accept(name, content[name]) for name, rule in _OPTIONS.items() if name in content}
         common = _mapping(content.get("settings"), "settings") | dict(chosen)
         runs = {
-            str(name): resolve(common | _mapping(own, f"run '{name}'"))
+            str(name): _run(common, _mapping(own, f"run '{name}'"))
             for name, own in _mapping(content.get("runs"), "runs").items()
         }
         if not runs:
@@ -61,6 +61,12 @@ def load_experiment(path: Path, chosen: Mapping[str, Any]) -> Experiment:
     except (yaml.YAMLError, SettingError) as error:
         raise SettingError(f"{path}: {error}") from error
     return Experiment(options.pop("conditions", ()), Protocol(**options), runs)
+
+
+def _run(common: Mapping[str, Any], own: Mapping[str, Any]) -> Settings:
+    """A common setting is for the runs whose method uses it."""
+    method = own.get("method", common.get("method", Settings.method))
+    return Settings(**used_by(method, accept_all(EVERY_RULE, common)) | accept_all(EVERY_RULE, own))
 
 
 def file_name(run: str) -> str:

@@ -16,24 +16,15 @@ from torch import Tensor, nn
 from usp_ros.adapt import views
 from usp_ros.adapt.prompt import WIDTHS, drop
 from usp_ros.model.masks import entropy, resize
-from usp_ros.settings import resolve
+from usp_ros.model.network import Network
+from usp_ros.settings import UspSettings
 
 Run = Callable[[], Any]
 PEERS = ("stock_fp32", "stock_bf16", "onnxruntime_fp32", "openvino_fp32", "openvino_bf16")
 
 
-class _Logits(nn.Module):
-    def __init__(self, model: nn.Module) -> None:
-        super().__init__()
-        self.model = model
-
-    def forward(self, images: Tensor) -> Tensor:
-        return self.model(images).logits
-
-
-def peers(stock: nn.Module, images: Tensor, bf16: bool, scratch: Path) -> dict[str, Run]:
+def peers(model: nn.Module, images: Tensor, bf16: bool, scratch: Path) -> dict[str, Run]:
     """Those of PEERS that can run here. Each returns the logits."""
-    model = _Logits(stock).eval()
     found: dict[str, Run] = {"stock_fp32": lambda: model(images)}
     if bf16:
         halved, short = copy.deepcopy(model).bfloat16(), images.bfloat16()
@@ -41,7 +32,7 @@ def peers(stock: nn.Module, images: Tensor, bf16: bool, scratch: Path) -> dict[s
     runtimes = [name for name in ("onnxruntime", "openvino") if importlib.util.find_spec(name)]
     if not runtimes or not importlib.util.find_spec("onnx") or not images.is_cpu:
         return found
-    file, array, threads = str(scratch / "segformer.onnx"), images.numpy(), torch.get_num_threads()
+    file, array, threads = str(scratch / "model.onnx"), images.numpy(), torch.get_num_threads()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         torch.onnx.export(model, (images,), file, input_names=["images"], dynamo=False)
@@ -66,9 +57,9 @@ def peers(stock: nn.Module, images: Tensor, bf16: bool, scratch: Path) -> dict[s
     return found
 
 
-def plain_paper_step(student: nn.Module, image: Tensor, normalise: Callable[[Tensor], Tensor]) -> Run:
+def plain_paper_step(student: nn.Module, image: Tensor, network: Network) -> Run:
     """One frame of the paper on the stock model in fp32: the scored output, then the update."""
-    paper = resolve({"preset": "paper"})
+    paper, normalise = UspSettings(preset="paper"), network.normalise
     teacher = copy.deepcopy(student).requires_grad_(False)
     layers = [layer for pair in pairwise(WIDTHS["M"]) for layer in (nn.Conv2d(*pair, 3, padding=1), nn.ReLU())]
     prompter = nn.Sequential(*layers[:-1], nn.Sigmoid()).to(image.device)
@@ -76,17 +67,18 @@ def plain_paper_step(student: nn.Module, image: Tensor, normalise: Callable[[Ten
     generator, x, size = torch.Generator().manual_seed(0), normalise(image), image.shape[2:]
 
     def teach(view: Tensor) -> Tensor:
-        return teacher(normalise(views.jitter(view, paper.jitter, generator))).logits
+        view = resize(view, network.architecture.fit(view.shape[3], view.shape[2])[::-1])
+        return teacher(normalise(views.jitter(view, paper.jitter, generator)))
 
     def step() -> Tensor:
         with torch.no_grad():
-            hint = resize(entropy(teacher(x).logits), size)
-            scored = student(x + prompter(torch.cat([x, hint], 1))).logits
+            hint = resize(entropy(teacher(x)), size)
+            scored = student(x + prompter(torch.cat([x, hint], 1)))
             confidence, label = views.mean(views.view_probabilities(teach, image, paper.scales)).max(1)
         with torch.enable_grad():
             draws = torch.rand(size, device=x.device)
             prompt = drop(prompter(torch.cat([x, hint], 1)), draws, paper.prompt_keep, paper.prompt_threshold)
-            losses = F.cross_entropy(resize(student(x + prompt).logits, size), label, reduction="none")
+            losses = F.cross_entropy(resize(student(x + prompt), size), label, reduction="none")
             (losses * (confidence > paper.confidence_threshold)).mean().backward()
         before = [weight.detach().clone() for weight in prompter.parameters()]
         optimiser.step()

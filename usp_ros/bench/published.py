@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from usp_ros.data.drive import Dataset
-from usp_ros.settings import DEFAULT_MODEL, Settings, resolve
+from usp_ros.settings import DEFAULT_MODEL, Settings
 
 _ACDC = ("fog", "night", "rain", "snow")
 _PAPER = {"model": DEFAULT_MODEL, "size": "960x540", "preset": "paper"}
@@ -50,14 +50,14 @@ def published(settings: Settings, dataset: Dataset, rounds: int, reset_between: 
     """The paper's figure for each round and condition of the run, where data, model and settings are the paper's."""
     plan = [(drive.condition, drive.count) for _ in range(rounds) for drive in dataset.drives]
     settings = replace(settings, device="auto", precision="auto", seed=0)
-    plain = settings == resolve(_PAPER | {"method": settings.method})
+    plain = settings == Settings(**_PAPER | {"method": settings.method})
     whole = [(condition, 400) for condition in _ACDC]
     figures: dict[tuple[str, int], float] = {}
     if (dataset.kind, dataset.split) == ("acdc", "train"):
         if not reset_between and plain and plan == whole * 3:
             return list(_CONTINUAL[settings.method])
         for changes, scores in _ALONE:
-            if settings == resolve(_PAPER | changes):
+            if settings == Settings(**_PAPER | changes):
                 figures = dict(zip(whole, scores, strict=False))
     elif (dataset.kind, dataset.split) == ("cityscapes", "val") and plain:
         figures = {("foggy", 500): _FOGGY[settings.method]}

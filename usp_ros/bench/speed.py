@@ -21,11 +21,12 @@ from usp_ros.bench.metrics import percentiles
 from usp_ros.bench.peers import PEERS, Run, peers, plain_paper_step
 from usp_ros.data.demo_drive import demo_dataset
 from usp_ros.errors import UspError
-from usp_ros.model.checkpoint import Checkpoint, relative_error
+from usp_ros.model.checkpoint import Checkpoint
 from usp_ros.model.device import hardware, input_size, network_input, synchronise, upload
 from usp_ros.model.kernels import Kernels
+from usp_ros.model.masks import resize
 from usp_ros.model.network import Network
-from usp_ros.model.segformer import Segformer, lower
+from usp_ros.model.segmenter import relative_error
 from usp_ros.settings import Settings
 
 _MIN_ROUNDS, _MAX_ROUNDS = 3, 300
@@ -35,7 +36,7 @@ _MATMUL_SIDE = {"cpu": 2048, "cuda": 8192}
 
 def measure(checkpoint: Checkpoint, settings: Settings, seconds: float) -> dict[str, Any]:
     """Time ours and the peers by turns for about `seconds`."""
-    size = input_size(settings.size, 1920, 1080)
+    size = checkpoint.architecture.fit(*input_size(settings.size, 1920, 1080))
     frames = [cv2.resize(frame.image, size) for frame in demo_dataset(12).drives[0].frames()]
     with _peak_memory() as memory:
         network = Network(checkpoint, settings.device, settings.precision)
@@ -53,18 +54,19 @@ def measure(checkpoint: Checkpoint, settings: Settings, seconds: float) -> dict[
         "forward_fp32": lambda: exact.logits(exact.source, x),
     }
     with tempfile.TemporaryDirectory() as scratch, torch.no_grad():
-        runs |= peers(checkpoint.stock().to(device), x, network.precision == "bf16", Path(scratch))
+        runs |= peers(checkpoint.plain().to(device), x, network.precision == "bf16", Path(scratch))
         # The first call of each also warms it up.
         logits = {name: torch.as_tensor(run()).float() for name, run in runs.items()}
-    errors = {name: relative_error(values, logits["stock_fp32"]) for name, values in logits.items()}
+    stock = logits["stock_fp32"]
+    errors = {name: relative_error(resize(values, stock.shape[2:]), stock) for name, values in logits.items()}
     if wrong := [name for name, error in errors.items() if not error < 0.2]:
         raise UspError(f"{wrong[0]} does not compute the stock model's logits, so its time would mean nothing")
 
     runs["matmul"] = _matmul(network)
     runs = {name: torch.no_grad()(run) for name, run in runs.items()} | {"predict": adapting.predict}
-    runs |= {"learn": adapting.learn} if adapter.method.student else {}
+    runs |= {"learn": adapting.learn} if adapter.trainer.served else {}
     samples = _interleaved(runs, device, seconds, checkpoint.name)
-    step = plain_paper_step(checkpoint.stock().to(device), image, network.normalise)
+    step = plain_paper_step(checkpoint.plain().to(device), image, network)
     # On a CPU one step is minutes long; on a GPU the first ones are mostly start-up.
     steps = [_timed(step, device) for _ in range(1 if device.type == "cpu" else 12)]
     samples["plain_paper_step"] = steps[len(steps) // 6 :]
@@ -83,9 +85,11 @@ class _Frames:
 
     def learn(self) -> None:
         adapter = self._adapter
-        if adapter.method.student:
-            # Every frame is timed as one that is learned from, whatever the guard thinks of it.
-            adapter.commit(adapter.learn(adapter.observe(self._prediction).sample or self._prediction.sample))
+        adapter.observe(self._prediction)
+        # Every frame is timed as one that is learned from, whatever the guard thinks of it.
+        adapter.cameras["camera"].learns_from(self._prediction.look)
+        if adapter.trainer.served and (outcome := adapter.learn(self._prediction.sample)):
+            adapter.commit(outcome)
 
 
 def _timed(run: Run, device: torch.device) -> float:
@@ -147,9 +151,12 @@ def _summary(
 
 def _flops(checkpoint: Checkpoint, size: tuple[int, int]) -> float:
     """Matrix products, convolutions and attention of the folded network, counted without computing them."""
-    shapes = lower(checkpoint.architecture, {n: t.to("meta") for n, t in checkpoint.weights.items()}, torch.float32)
+    shapes = {name: tensor.to("meta") for name, tensor in checkpoint.weights.items()}
+    segmenter = checkpoint.architecture.segmenter(
+        checkpoint.architecture.lower(shapes, shapes, torch.float32), Kernels()
+    )
     with FlopCounterMode(display=False) as counter:
-        Segformer(checkpoint.architecture, shapes, Kernels())(torch.empty(1, 3, *size[::-1], device="meta"))
+        segmenter(torch.empty(1, 3, *size[::-1], device="meta"))
     return counter.get_total_flops()
 
 

@@ -25,11 +25,11 @@ def run(options: argparse.Namespace) -> None:
     from usp_ros.data.demo_drive import demo_dataset
     from usp_ros.data.sources import open_dataset
     from usp_ros.files import write_json
-    from usp_ros.settings import resolve, title
+    from usp_ros.settings import Settings
     from usp_ros.tools.demo import run_demo
 
     chosen = ({} if options.data else {"model": "demo"}) | shared.chosen(options)
-    caption = f"{title(resolve(chosen))}, on {options.data or 'the drawn demo drive'}"
+    caption = f"{Settings(**chosen).title}, on {options.data or 'the drawn demo drive'}"
     video = options.out / "demo.mp4"
     print(f"Demo: {caption}", flush=True)
     with ExitStack() as stack:

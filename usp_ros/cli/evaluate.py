@@ -30,7 +30,7 @@ def run(options: argparse.Namespace) -> None:
     from usp_ros.data.sources import open_dataset
     from usp_ros.model.checkpoint import load_checkpoint
     from usp_ros.model.network import Network
-    from usp_ros.settings import resolve, title
+    from usp_ros.settings import Settings
 
     if options.json if options.experiment else options.out:
         raise SettingError("one run writes to --json FILE, and an --experiment to --out DIR")
@@ -39,7 +39,7 @@ def run(options: argparse.Namespace) -> None:
         folder = options.out or Path("results") / options.experiment.stem
         paths = {name: folder / file_name(name) for name in experiment.runs}
     else:
-        settings = resolve(shared.chosen(options))
+        settings = Settings(**shared.chosen(options))
         name = options.json.stem if options.json else settings.method
         experiment, paths = Experiment((), Protocol(), {name: settings}), {name: options.json}
     protocol = Protocol(
@@ -52,6 +52,6 @@ def run(options: argparse.Namespace) -> None:
         for name, settings in experiment.runs.items():
             network = Network(load(settings.model), settings.device, settings.precision)
             results.append(evaluate(network, settings, dataset, protocol, name, paths[name]))
-            print(f"{name}: {title(settings)}\n{summary(results[-1])}\n", flush=True)
+            print(f"{name}: {settings.title}\n{summary(results[-1])}\n", flush=True)
     if options.experiment:
         print(f"{comparison(results)}\n\nFor pictures and charts: usp report {folder}/*.json")

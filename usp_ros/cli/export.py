@@ -17,11 +17,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> None:
     from usp_ros.adapt import state
-    from usp_ros.adapt.method import network_part, under
     from usp_ros.files import staged
     from usp_ros.model.checkpoint import load_checkpoint
 
     with staged(options.out) as draft:
         checkpoint = load_checkpoint(options.model)
-        checkpoint.export(draft, network_part(under("student.", state.read(options.state, checkpoint).tensors)))
+        checkpoint.export(draft, state.student(state.read(options.state, checkpoint), checkpoint))
     print(f"wrote {options.out}")

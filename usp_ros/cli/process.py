@@ -23,9 +23,9 @@ def run(options: argparse.Namespace) -> None:
     from usp_ros.adapt.adapter import Adapter, load_network
     from usp_ros.bench.process import process
     from usp_ros.data.bag_reader import Bag
-    from usp_ros.settings import resolve, title
+    from usp_ros.settings import Settings
 
-    settings = resolve(shared.chosen(options))
+    settings = Settings(**shared.chosen(options))
     with Bag(options.bag) as bag:
         done, refused = process(
             bag,
@@ -36,4 +36,4 @@ def run(options: argparse.Namespace) -> None:
             options.video,
             options.bit_depth,
         )
-    print(f"{title(settings)}: wrote {done} masks to {options.out}; {refused} frames were refused")
+    print(f"{settings.title}: wrote {done} masks to {options.out}; {refused} frames were refused")

@@ -24,10 +24,10 @@ def run(options: argparse.Namespace) -> None:
     from usp_ros.bench.speed import measure
     from usp_ros.files import write_json
     from usp_ros.model.checkpoint import load_checkpoint, random_checkpoint
-    from usp_ros.settings import resolve
+    from usp_ros.settings import Settings
 
     chosen = shared.chosen(options)
-    settings, models = resolve(chosen), {}
+    settings, models = Settings(**chosen), {}
     for name in [settings.model] if "model" in chosen else [options.shape] if options.shape else ["b0", "b5"]:
         checkpoint = load_checkpoint(name) if "model" in chosen else random_checkpoint(name)
         models[name] = measure(checkpoint, settings, options.seconds)

@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     from usp_ros.bench.results import figure, table
     from usp_ros.files import write_json
-    from usp_ros.settings import resolve, title
+    from usp_ros.settings import Settings
     from usp_ros.tools.rig import camera_frames
     from usp_ros.tools.stress import stress
 
@@ -48,7 +48,7 @@ def run(options: argparse.Namespace) -> None:
         ]
         for name, load in result["loads"].items()
     ]
-    print(f"{title(resolve(chosen))}, {options.camera_size} cameras, {options.seconds:g} s each")
+    print(f"{Settings(**chosen).title}, {options.camera_size} cameras, {options.seconds:g} s each")
     heading = ["load", "camera Hz", "frames", "masks", "learned", "p50 ms", "p99 ms", "network ms", "not network ms"]
     print(table([heading, *rows]))
     for name, value in result["adapting_vs_frozen"].items():

@@ -1,7 +1,6 @@
 """Image and CompressedImage messages, from rclpy or from a bag, to 8-bit RGB."""
 
-import io
-from contextlib import redirect_stderr
+from collections.abc import Callable
 from typing import Any
 
 import cv2
@@ -33,22 +32,13 @@ _PACKED_YUV = {
 _PLANAR_YUV = {"nv12": cv2.COLOR_YUV2RGB_NV12, "nv21": cv2.COLOR_YUV2RGB_NV21}
 
 
-def _load_bridge() -> Any:
-    """A cv_bridge that was compiled for another NumPy only prints a complaint as it loads, and may crash later."""
-    with redirect_stderr(io.StringIO()) as printed:
-        from cv_bridge import CvBridge
-    if "_ARRAY_API" in printed.getvalue():
-        raise ImportError(printed.getvalue())
-    return CvBridge()
+Unpack = Callable[[Any], np.ndarray] | None
 
 
-_bridge = _load_bridge()
-
-
-def decode(message: Any, bit_depth: int = 16) -> np.ndarray:
-    """`bit_depth` is how many bits of a 16-bit word the camera fills."""
+def decode(message: Any, bit_depth: int = 16, unpack: Unpack = None) -> np.ndarray:
+    """`bit_depth` is how many bits of a 16-bit word the camera fills. `unpack` is cv_bridge, in the node."""
     try:
-        return _compressed(message, bit_depth) if hasattr(message, "format") else _raw(message, bit_depth)
+        return _compressed(message, bit_depth) if hasattr(message, "format") else _raw(message, bit_depth, unpack)
     except cv2.error as error:
         raise FrameError(f"OpenCV cannot convert the frame: {error.err}") from error
 
@@ -71,7 +61,7 @@ def has_16_bit_words(message: Any) -> bool:
     return "16" in (message.format if hasattr(message, "format") else message.encoding)
 
 
-def _raw(message: Any, bit_depth: int) -> np.ndarray:
+def _raw(message: Any, bit_depth: int, unpack: Unpack) -> np.ndarray:
     height, width = message.height, message.width
     check_size(width, height)
     encoding = _ALIASES.get(message.encoding, message.encoding)
@@ -82,9 +72,9 @@ def _raw(message: Any, bit_depth: int) -> np.ndarray:
         raise FrameError(f"encoding {encoding[:40]!r} is {kind}; use a colour, mono, YUV or Bayer encoding")
     layout, word = _ENCODINGS[encoding]
     rows = _rows(message, height, width * _LAYOUTS[layout][0] * word)
-    if word == 1 and message.step == rows.shape[1] and not message.is_bigendian:
+    if unpack and word == 1 and message.step == rows.shape[1] and not message.is_bigendian:
         # cv_bridge is right for packed bytes only: its builds mishandle padding, 16-bit words or NumPy 2.
-        pixels = _bridge.imgmsg_to_cv2(message)
+        pixels = unpack(message)
     else:
         words = np.ascontiguousarray(rows).view(f"{'>' if message.is_bigendian else '<'}u{word}")
         pixels = words.astype(f"=u{word}", copy=False).reshape(height, width, -1)

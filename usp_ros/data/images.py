@@ -60,10 +60,15 @@ def verify(path: Path) -> tuple[int, int]:
 
 def read_image(path: Path) -> np.ndarray:
     with _named(path), _opened(path) as image:
-        upright = ImageOps.exif_transpose(image)
-        if upright.mode.startswith("I"):  # 16-bit grey, which Pillow's conversion would clip
-            return cv2.cvtColor(to_8_bits(np.array(upright).astype(np.uint16)), cv2.COLOR_GRAY2RGB)
-        return np.array(upright.convert("RGB"))
+        return rgb_of(ImageOps.exif_transpose(image))
+
+
+def rgb_of(image: Image.Image) -> np.ndarray:
+    if image.mode == "F":
+        raise FrameError("an image of floats has no known range; scale it to 0..255 and convert it to bytes")
+    if image.mode.startswith("I"):  # 16-bit grey, which Pillow's conversion would clip
+        return cv2.cvtColor(to_8_bits(np.array(image).astype(np.uint16)), cv2.COLOR_GRAY2RGB)
+    return np.array(image.convert("RGB"))
 
 
 def read_ids(path: Path) -> np.ndarray:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from usp_ros.data.bag_reader import Bag
 from usp_ros.data.drive import Dataset
 from usp_ros.data.layouts import open_folder
 from usp_ros.data.video import open_video
@@ -25,8 +26,6 @@ def open_dataset(
     if not path.exists():
         raise DataError(f"{path} does not exist")
     if is_bag(path):
-        from usp_ros.data.bag_reader import Bag  # needs cv_bridge, which folders and videos do without
-
         with Bag(path, label_topic, label_ids) as bag:
             yield bag.dataset(topic)
     else:

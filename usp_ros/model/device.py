@@ -2,7 +2,7 @@
 
 import platform
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
@@ -24,7 +24,7 @@ def choose_device(name: str) -> torch.device:
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
     device = torch.device(name)
-    if device.type == "cpu":
+    if device.type != "cuda":
         return device
     if (device.index or 0) >= torch.cuda.device_count():
         raise ModelError(f"device is '{name}', but torch {torch.__version__} sees {torch.cuda.device_count()} GPUs")
@@ -94,6 +94,9 @@ def own_stream(device: torch.device, *, urgent: bool) -> AbstractContextManager[
     return torch.cuda.stream(torch.cuda.Stream(device, priority=-1 if urgent else 0))
 
 
-def out_of_memory(error: BaseException) -> bool:
-    # On a CPU, torch raises a plain RuntimeError.
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error)
+def work_so_far(device: torch.device) -> Callable[[], None]:
+    """A function that makes its caller's stream wait for all that this thread has asked of the device until now."""
+    if device.type != "cuda":
+        return lambda: None
+    event = torch.cuda.current_stream(device).record_event()
+    return lambda: torch.cuda.current_stream(device).wait_event(event)

@@ -1,13 +1,15 @@
 """CUDA graphs, used only after they have been seen to compute what the plain function does."""
 
+import gc
 import logging
 import threading
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
 
-from usp_ros.model.checkpoint import relative_error
+from usp_ros.model.segmenter import relative_error
 
 Function = Callable[..., tuple[Tensor, ...]]
 Capture = Callable[[Function, Sequence[Tensor]], Function]
@@ -17,23 +19,41 @@ _log = logging.getLogger(__name__)
 _TOLERANCE = 0.05
 # Each graph keeps its own activations, so shapes past this many run plainly.
 _MOST_GRAPHS = 8
-_capturing = threading.Lock()
+# torch 2.6 may raise if a graph is replayed while another thread captures one.
+_capturing, _replaying = threading.Lock(), threading.Lock()
 
 
-def cuda_graph(function: Function, inputs: Sequence[Tensor]) -> Function:
-    buffers = [tensor.clone() for tensor in inputs]
-    graph = torch.cuda.CUDAGraph()
-    stream = torch.cuda.Stream(priority=torch.cuda.current_stream().priority)
-    # Thread-local, so that the other thread may go on using the GPU meanwhile.
-    with _capturing, torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
-        outputs = function(*buffers)
+def cuda_graph(function: Function, buffers: Sequence[Tensor]) -> Function:
+    """`buffers` become the graph's inputs."""
+    device, graph = buffers[0].device, torch.cuda.CUDAGraph()
+    current = torch.cuda.current_stream(device)
+    stream = torch.cuda.Stream(device, priority=current.priority)
+    # The outer stream is restored even if ending the capture fails. The other thread may use the GPU meanwhile.
+    with torch.cuda.device(device), torch.cuda.stream(current):  # noqa: SIM117
+        with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+            outputs = function(*buffers)
 
     def replay(*values: Tensor) -> tuple[Tensor, ...]:
-        torch._foreach_copy_(buffers, list(values))
+        for buffer, value in zip(buffers, values, strict=True):
+            buffer.copy_(value)
         graph.replay()
         return tuple(output.clone() for output in outputs)
 
     return replay
+
+
+@contextmanager
+def _alone() -> Iterator[None]:
+    """No replay starts during a capture, and the collector destroys no graph."""
+    with _capturing:
+        with _replaying:
+            collecting = gc.isenabled()
+            gc.disable()
+        try:
+            yield
+        finally:
+            if collecting:
+                gc.enable()
 
 
 class Graphs:
@@ -56,7 +76,10 @@ class Graphs:
             except RuntimeError as error:
                 _log.warning("%s runs without CUDA graphs: %s", self.name, str(error).partition("\n")[0])
                 self.capture = None
-        return self.captured.get(key, function)(*inputs)
+        with _replaying:
+            if key in self.captured and not _capturing.locked():
+                return self.captured[key](*inputs)
+        return function(*inputs)
 
     def _checked(self, capture: Capture, function: Function, inputs: Sequence[Tensor]) -> Function:
         state = self._state()
@@ -69,9 +92,12 @@ class Graphs:
         try:
             expected = function(*inputs)
             undo()
-            captured = capture(function, inputs)
-            undo()
-            for ours, plain in zip(captured(*inputs), expected, strict=True):
+            with _alone():
+                # On these, a graph that missed any of the work gives NaN, whatever it is then fed.
+                captured = capture(function, [torch.full_like(tensor, torch.nan) for tensor in inputs])
+                undo()
+                replayed = captured(*inputs)
+            for ours, plain in zip(replayed, expected, strict=True):
                 if not (error := relative_error(ours, plain)) <= _TOLERANCE:
                     raise RuntimeError(f"the graph differs from the plain path by {error:.2g}")
             return captured

@@ -3,35 +3,75 @@
 Student, teacher and source are then dictionaries that share whatever is not learned.
 """
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
+from transformers import SegformerForSemanticSegmentation
+from transformers.activations import ACT2FN
 
+from usp_ros.errors import ModelError
 from usp_ros.model.kernels import Kernels, convolve
+from usp_ros.model.segmenter import Architecture, Output, Pause, Segmenter, Weights, layers_as_run, probe
 
-Weights = dict[str, Tensor]
 
-
-@dataclass(frozen=True)
-class Stage:
+class Stage(NamedTuple):
     depth: int
     heads: int
     reduction: int
     stride: int
 
 
-@dataclass(frozen=True)
-class Architecture:
-    stages: tuple[Stage, ...]
-    layer_norm_eps: float
+class SegformerArchitecture(Architecture):
+    packable = True
     batch_norm_eps: float
-    activation: Callable[[Tensor], Tensor] | None = None  # None is GELU, which has a fused kernel
 
-    def layers(self) -> list[str]:
+    def __init__(self, model: SegformerForSemanticSegmentation) -> None:
+        self._config = config = model.config
+        rows = zip(config.depths, config.num_attention_heads, config.sr_ratios, config.strides, strict=True)
+        self.stages, self.token_widths = [Stage(*row) for row in rows], config.hidden_sizes
+        # Read from the layers: transformers ignores the config's layer_norm_eps.
+        self.layer_norm_eps = next(layer.eps for layer in model.modules() if isinstance(layer, nn.LayerNorm))
+        self.batch_norm_eps = next(layer.eps for layer in model.modules() if isinstance(layer, nn.BatchNorm2d))
+        self.activation = None if config.hidden_act == "gelu" else ACT2FN[config.hidden_act]  # GELU has a fused kernel
+
+    def tensors(self, model: nn.Module) -> Weights:
+        names, ran = self._layers(), layers_as_run(model, probe())
+        if len(names) != len(ran):
+            raise ModelError(f"this transformers release runs {len(ran)} layers where SegFormer has {len(names)}")
+        return {
+            f"{name}.{kind}": tensor
+            for name, layer in zip(names, ran, strict=True)
+            for kind in ("weight", "bias", "running_mean", "running_var")
+            if (tensor := getattr(layer, kind, None)) is not None
+        }
+
+    def blank(self) -> Any:
+        return SegformerForSemanticSegmentation(self._config).eval()
+
+    def lower(self, changed: Mapping[str, Tensor], source: Mapping[str, Tensor], dtype: torch.dtype) -> Weights:
+        weights = dict(changed)
+        if any(name.startswith("head.") for name in changed):  # the head's layers are folded into each other
+            weights = {name: tensor for name, tensor in source.items() if name.startswith("head.")} | weights
+            _fold_head(self, weights)
+        lowered = {}
+        for name, weight in weights.items():
+            if ".query." in name:
+                weight = weight * (len(weight) / self.stages[int(name[len("stage")])].heads) ** -0.5
+            if name == "head.classify.weight":
+                weight = weight.flatten(1)
+            # fp16 overflows in the residual stream, so that and the LayerNorms which read it stay in fp32.
+            wide = dtype == torch.float16 and name.startswith("stage") and "norm" in name
+            layout = torch.channels_last if weight.ndim == 4 else torch.contiguous_format
+            lowered[name] = weight.to(torch.float32 if wide else dtype).contiguous(memory_format=layout)
+        return lowered
+
+    def segmenter(self, lowered: Weights, kernels: Kernels, pause: Pause = None) -> Segmenter:
+        return Segformer(self, lowered, kernels, pause)
+
+    def _layers(self) -> list[str]:
         """Every layer that has weights, in the order in which it runs."""
         names = []
         for index, stage in enumerate(self.stages):
@@ -43,33 +83,7 @@ class Architecture:
         return [*names, *projections, "head.fuse", "head.norm", "head.classify"]
 
 
-class Output(NamedTuple):
-    logits: Tensor  # (batch, class, height / 4, width / 4), fp32
-    features: Tensor  # the head's BatchNorm input, channels last, in source deviations from the source mean
-
-
-def lower(architecture: Architecture, weights: Mapping[str, Tensor], dtype: torch.dtype) -> Weights:
-    """The form of `weights` that `Segformer` computes with. Differentiable, and any subset may be given.
-
-    The head's layers are folded into each other, so they come all together or not at all.
-    """
-    weights = dict(weights)
-    if "head.fuse.weight" in weights:
-        _fold_head(architecture, weights)
-    lowered = {}
-    for name, weight in weights.items():
-        if ".query." in name:
-            weight = weight * (len(weight) / architecture.stages[int(name[len("stage")])].heads) ** -0.5
-        if name == "head.classify.weight":
-            weight = weight.flatten(1)
-        # fp16 overflows in the residual stream, so that and the LayerNorms which read it stay in fp32.
-        wide = dtype == torch.float16 and name.startswith("stage") and "norm" in name
-        layout = torch.channels_last if weight.ndim == 4 else torch.contiguous_format
-        lowered[name] = weight.to(torch.float32 if wide else dtype).contiguous(memory_format=layout)
-    return lowered
-
-
-def _fold_head(architecture: Architecture, weights: Weights) -> None:
+def _fold_head(architecture: SegformerArchitecture, weights: Weights) -> None:
     """Projection, upsampling, fuse and standardisation are all linear: apply their product before upsampling."""
     scale = (weights.pop("head.norm.running_var") + architecture.batch_norm_eps).rsqrt()
     fuse = weights.pop("head.fuse.weight").flatten(1) * scale[:, None]
@@ -80,15 +94,10 @@ def _fold_head(architecture: Architecture, weights: Weights) -> None:
     weights["head.project0.bias"] = weights["head.project0.bias"] - offset
 
 
-@dataclass(frozen=True, eq=False)
-class Segformer:
-    architecture: Architecture
-    weights: Weights  # lowered
-    kernels: Kernels
-    pause: Callable[[], None] | None = None  # called between blocks, in the backward pass too
+class Segformer(Segmenter):
+    architecture: SegformerArchitecture
 
     def __call__(self, images: Tensor, tokens: Sequence[Tensor] | None = None) -> Output:
-        """Segment normalised (batch, 3, height, width) images. `tokens` join each stage's keys and values."""
         x = self._boundary(images.permute(0, 2, 3, 1))
         features = None
         for index, stage in enumerate(self.architecture.stages):
@@ -103,13 +112,8 @@ class Segformer:
         assert features is not None
         return Output(self.classify(features), features)
 
-    def classify(self, features: Tensor, keep: Tensor | None = None) -> Tensor:
-        """Logits from the head's features; `keep` scales the classifier's inputs, for dropout."""
-        scale, shift = self._pair("head.norm")
-        hidden = torch.addcmul(shift, features, scale).relu_()
-        if keep is not None:
-            hidden = hidden * keep.to(hidden.dtype)
-        return self._linear("head.classify", hidden).float().permute(0, 3, 1, 2)
+    def _classifier(self, hidden: Tensor) -> Tensor:
+        return self._linear("head.classify", hidden)
 
     def _stage(self, name: str, stage: Stage, x: Tensor, tokens: Tensor | None) -> Tensor:
         weight, bias = self._pair(f"{name}.embed")
@@ -149,13 +153,3 @@ class Segformer:
 
     def _linear(self, name: str, x: Tensor) -> Tensor:
         return self.kernels.linear(x, *self._pair(name))
-
-    def _pair(self, name: str) -> tuple[Tensor, Tensor]:
-        return self.weights[f"{name}.weight"], self.weights[f"{name}.bias"]
-
-    def _boundary(self, x: Tensor) -> Tensor:
-        if (pause := self.pause) is not None:
-            pause()
-            if x.requires_grad:
-                x.register_hook(lambda _: pause())
-        return x

@@ -11,6 +11,7 @@ import psutil
 import torch
 from diagnostic_msgs.msg import DiagnosticStatus, KeyValue
 
+from usp_ros.adapt.events import Kind
 from usp_ros.node.camera_input import CameraInput, remedy
 from usp_ros.node.outputs import Outputs
 from usp_ros.runtime.worker import Worker
@@ -37,8 +38,9 @@ class Health:
         self._history: dict[str, deque[tuple[float, Counter[str]]]] = {part: deque() for part in (*inputs, "")}
         self._logged: dict[str, str] = {}
 
-    def check(self) -> list[DiagnosticStatus]:
-        statuses = [self._worker_status(), self._adaptation_status(), *map(self._camera_status, self._inputs)]
+    def check(self, save_failure: str) -> list[DiagnosticStatus]:
+        adaptation = self._adaptation_status(save_failure)
+        statuses = [self._worker_status(), adaptation, *map(self._camera_status, self._inputs)]
         for item in statuses:
             problem = item.message if item.level == ERROR else ""
             if problem and problem != self._logged.get(item.name):
@@ -68,24 +70,26 @@ class Health:
             level, message = WARN, recorder.failure
         return status(f"{self._name}: worker", level, message, values)
 
-    def _adaptation_status(self) -> DiagnosticStatus:
-        adapter, learner = self._worker.adapter, self._worker.learner
-        counts = Counter(dict(adapter.counts))
-        recent, _ = self._recent("", counts)
+    def _adaptation_status(self, save_failure: str) -> DiagnosticStatus:
+        snapshot, learner = self._worker.snapshot, self._worker.learner
+        recent, _ = self._recent("", Counter(snapshot.counts))
         values = {
-            "method": adapter.settings.method,
-            "preset": adapter.settings.preset,
-            "model revision": adapter.revision,
-            "steps": adapter.method.steps,
+            "method": snapshot.settings.method,
+            "preset": snapshot.settings.preset,
+            "model revision": snapshot.revision,
+            "steps": snapshot.steps,
             "step time (ms)": 1e3 * learner.step_seconds,
-            "loss": adapter.loss,
-            "learning rate": f"{adapter.guard.rates()[0]:.2g}",
-            "rollbacks": 0,
-        } | dict(counts)
-        level, message = OK, adapter.settings.mode
-        if learner.short_of_memory:
+            "loss": snapshot.loss,
+            "learning rate": f"{snapshot.learning_rate:.2g}",
+            Kind.ROLLBACK.value: 0,
+            **snapshot.counts,
+        }
+        level, message = OK, snapshot.settings.mode
+        if save_failure:
+            level, message = WARN, save_failure
+        elif learner.short_of_memory:
             level, message = WARN, "out of memory; learning is shed"
-        elif recent["rollbacks"]:
+        elif recent[Kind.ROLLBACK.value]:
             level, message = WARN, "rolled back"
         return status(f"{self._name}: adaptation", level, message, values)
 

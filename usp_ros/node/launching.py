@@ -14,7 +14,7 @@ from launch import LaunchContext
 
 # An empty default leaves the value to params_file, or to the node.
 NODE_ARGUMENTS = {
-    "model": ("", "A SegFormer checkpoint: a hub name, a folder, or demo. The Cityscapes B5 if empty."),
+    "model": ("", "A hub name, a folder, an mmsegmentation .pth file, or demo. The Cityscapes B5 if empty."),
     "method": ("", "usp if empty; source is the frozen model."),
     "preset": ("", "realtime if empty, or paper."),
     "device": ("", "auto if empty, cpu, cuda or cuda:N."),

@@ -29,7 +29,6 @@ from usp_ros.node.recorder import Recorder
 from usp_ros.node.services import Services
 from usp_ros.runtime.process import return_memory
 from usp_ros.runtime.worker import Worker
-from usp_ros.settings import title
 
 _log = logging.getLogger(__name__)
 
@@ -103,7 +102,7 @@ class UspNode(LifecycleNode):
             for name, camera in chosen.cameras.items()
             if camera.ignore_mask
         }
-        _log.info("loading %s", title(chosen.adaptation))
+        _log.info("loading %s", chosen.adaptation.title)
         adapter = Adapter(load_network(chosen.adaptation), chosen.adaptation, chosen.node.cameras, ignore)
         if chosen.node.resume:
             try:
@@ -139,7 +138,7 @@ class UspNode(LifecycleNode):
         topics = ", ".join(source.topic for source in pipeline.inputs.values())
         network = adapter.network
         _log.info(
-            "ready: %s, %s, %s, listening to %s", title(adapter.settings), network.device, network.precision, topics
+            "ready: %s, %s, %s, listening to %s", adapter.settings.title, network.device, network.precision, topics
         )
 
     def _deactivate(self) -> None:
@@ -170,7 +169,7 @@ class UspNode(LifecycleNode):
             for source in self.pipeline.inputs.values():
                 source.follow()
             self._controls.save_if_due()
-            statuses = self.pipeline.health.check()
+            statuses = self.pipeline.health.check(self._controls.save_failure)
         now, errors = time.monotonic(), [item.name for item in statuses if item.level == diagnostics.ERROR]
         # Once a second, and at once on a new error.
         if now - self._reported[0] > 1 - diagnostics.CHECK_PERIOD / 2 or set(errors) - set(self._reported[1]):

@@ -1,8 +1,10 @@
 """The node's publishers, and the worker's way in and out of ROS."""
 
+import io
 import logging
 import time
 from collections import Counter, deque
+from contextlib import redirect_stderr
 from typing import Any
 
 import numpy as np
@@ -11,7 +13,7 @@ from rclpy.qos import QoSProfile
 from sensor_msgs.msg import CameraInfo, Image
 from std_msgs.msg import Header
 
-from usp_ros.adapt.adapter import Adapter, Verdict
+from usp_ros.adapt.adapter import Adapter, Decision
 from usp_ros.adapt.prediction import Prediction
 from usp_ros.data.decode import decode, has_16_bit_words
 from usp_ros.msg import FrameStatus
@@ -26,6 +28,18 @@ from usp_ros.runtime.slots import Arrival
 _log = logging.getLogger(__name__)
 _TOPICS = {"mask": Image, "status": FrameStatus, "camera_info": CameraInfo} | dict.fromkeys(PICTURES, Image)
 _RECORDED_PICTURES = ("confidence", "overlay")
+
+
+def _load_bridge() -> Any:
+    """A cv_bridge that was compiled for another NumPy only prints a complaint as it loads, and may crash later."""
+    with redirect_stderr(io.StringIO()) as printed:
+        from cv_bridge import CvBridge
+    if "_ARRAY_API" in printed.getvalue():
+        raise ImportError(printed.getvalue())
+    return CvBridge()
+
+
+_bridge = _load_bridge()
 
 
 class Tally:
@@ -78,7 +92,7 @@ class Outputs:
         self._send(camera, "camera_info", info)
 
     def decode(self, arrival: Arrival) -> np.ndarray:
-        return decode(arrival.message, self.cameras[arrival.camera].bit_depth)
+        return decode(arrival.message, self.cameras[arrival.camera].bit_depth, _bridge.imgmsg_to_cv2)
 
     def refuse(self, arrival: Arrival, reason: str) -> None:
         _log.warning("%s: refused a frame: %s", arrival.camera, reason, extra={"kind": (arrival.camera, reason[:16])})
@@ -89,8 +103,8 @@ class Outputs:
         self._send(arrival.camera, "mask", image_message(arrival.message.header, prediction.mask))
         self._latency[arrival.camera] = time.monotonic() - arrival.time
 
-    def send_rest(self, arrival: Arrival, prediction: Prediction, verdict: Verdict) -> None:
-        camera, tally, reason = arrival.camera, self.tallies[arrival.camera], verdict.distrust
+    def send_rest(self, arrival: Arrival, prediction: Prediction, decision: Decision) -> None:
+        camera, tally, reason = arrival.camera, self.tallies[arrival.camera], decision.distrust
         if (
             prediction.look.fault == "black"
             and has_16_bit_words(arrival.message)
@@ -98,7 +112,7 @@ class Outputs:
         ):
             reason += f"; if the camera puts 10 or 12 bits in 16-bit words, set {camera}.bit_depth"
             _log.warning("%s: %s", camera, reason, extra={"kind": (camera, "bit depth")})
-        tally.counts.update(masks=1, learned=verdict.sample is not None, shed=verdict.shed)
+        tally.counts.update(masks=1, learned=decision.sample is not None, shed=decision.shed)
         tally.latencies.append(self._latency[camera])
         self._send_status(
             arrival,
@@ -107,8 +121,8 @@ class Outputs:
             latency_ms=1e3 * self._latency[camera],
             network_ms=1e3 * prediction.network_seconds,
             mean_entropy=prediction.mean_entropy,
-            learned=verdict.sample is not None,
-            shedding=verdict.shed,
+            learned=decision.sample is not None,
+            shedding=decision.shed,
             model_revision=prediction.revision,
             disagreement=prediction.disagreement,
         )
@@ -122,7 +136,7 @@ class Outputs:
     def _send_status(self, arrival: Arrival, **fields: Any) -> None:
         adapter, tally = self._adapter, self.tallies[arrival.camera]
         while adapter.events:  # they concern the shared model, so every camera tells of them
-            event = adapter.events.popleft()
+            event = str(adapter.events.popleft())
             for each in self.tallies.values():
                 each.events.append(event)
         tally.counts["skipped"] += arrival.skipped

@@ -11,7 +11,7 @@ from rclpy.parameter import Parameter
 from usp_ros.declare import Rule, accept_all, refuse_unknown, rules
 from usp_ros.errors import SettingError
 from usp_ros.node_settings import CameraSettings, NodeSettings
-from usp_ros.settings import Settings, resolve
+from usp_ros.settings import EVERY_RULE, Settings, used_by
 
 # Parameters that rclpy declares and checks itself.
 _BUILT_IN = ("use_sim_time", "start_type_description_service", "qos_overrides.")
@@ -29,23 +29,19 @@ class Configuration:
 
 
 def configuration(chosen: Mapping[str, Any]) -> Configuration:
-    def part(group: type, prefix: str = "") -> dict[str, Any]:
-        return accept_all(group, {name: chosen[prefix + name] for name in rules(group) if prefix + name in chosen})
+    def part(known: Mapping[str, Rule], prefix: str = "") -> dict[str, Any]:
+        return accept_all(known, {name: chosen[prefix + name] for name in known if prefix + name in chosen})
 
-    node = NodeSettings(**part(NodeSettings))
-    if len(set(node.cameras)) < len(node.cameras):
-        raise SettingError(f"cameras names one camera twice: {', '.join(node.cameras)}")
-    cameras = {name: CameraSettings(**part(CameraSettings, f"{name}.")) for name in node.cameras}
+    node = NodeSettings(**part(rules(NodeSettings)))
+    cameras = {name: CameraSettings(**part(rules(CameraSettings), f"{name}.")) for name in node.cameras}
     cameras = {name: replace(own, topic=own.topic or f"/{name}/image_raw") for name, own in cameras.items()}
-    result = Configuration(resolve(part(Settings)), node, cameras)
+    result = Configuration(Settings(**part(EVERY_RULE)), node, cameras)
     refuse_unknown(chosen, result.flat())
     return result
 
 
 def _rule(name: str) -> Rule:
-    return (
-        rules(CameraSettings)[name.partition(".")[2]] if "." in name else (rules(Settings) | rules(NodeSettings))[name]
-    )
+    return rules(CameraSettings)[name.partition(".")[2]] if "." in name else (EVERY_RULE | rules(NodeSettings))[name]
 
 
 class Parameters:
@@ -64,7 +60,10 @@ class Parameters:
         """Show the values in force, including those that follow from the preset."""
         self._syncing = True
         try:
-            for name, value in self.current.flat().items():
+            values = self.current.flat()
+            for name in filter(self._node.has_parameter, EVERY_RULE.keys() - values.keys()):
+                self._node.undeclare_parameter(name)
+            for name, value in values.items():
                 value = list(value) if isinstance(value, tuple) else value
                 if not self._node.has_parameter(name):
                     self._node.declare_parameter(name, value, _descriptor(_rule(name)), ignore_override=True)
@@ -82,6 +81,8 @@ class Parameters:
             if "cameras" in changes:  # a camera that is dropped takes its settings with it
                 kept = _rule("cameras").accept("cameras", changes["cameras"])
                 chosen = {name: v for name, v in chosen.items() if "." not in name or name.partition(".")[0] in kept}
+            if "method" in changes:  # and so does a method
+                chosen = used_by(changes["method"], chosen) | changes
             proposed, before = configuration(chosen), self.current.flat()
             for name in changes:
                 if self.locked and not _rule(name).live and proposed.flat()[name] != before[name]:
@@ -91,6 +92,8 @@ class Parameters:
         except SettingError as error:
             return SetParametersResult(successful=False, reason=str(error))
         self._chosen, self.current = chosen, proposed
+        if "method" in changes:  # its settings can then be set
+            self.sync()
         self._on_change(proposed)
         return SetParametersResult(successful=True)
 

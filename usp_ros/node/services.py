@@ -28,6 +28,7 @@ class Services:
     def __init__(self, node: Node, settings: Callable[[], NodeSettings]) -> None:
         self._node, self._settings = node, settings
         self.worker: Worker | None = None
+        self.save_failure = ""  # of the last periodic save
         self._last_save = time.monotonic()
         self._autosave: Future[Any] | None = None
         # rclpy's futures are not for other threads, so those only queue them and ring.
@@ -47,15 +48,20 @@ class Services:
     def save_if_due(self) -> None:
         period, now = self._settings().save_period, time.monotonic()
         if self._autosave and self._autosave.done():
-            if error := self._autosave.exception():
-                _log.error("the periodic save failed: %s", error)
-            self._autosave, self._last_save = None, now
-        if self.worker and period and not self._autosave and now - self._last_save >= period:
+            self._note_save(self._autosave.exception())
+        if not period:
+            self.save_failure = ""
+        elif self.worker and not self._autosave and now - self._last_save >= period:
             try:
                 self._autosave = saving.save(self.worker, self.path())
             except UspError as error:
-                _log.error("the periodic save failed: %s", error)
-                self._last_save = now
+                self._note_save(error)
+
+    def _note_save(self, error: BaseException | None) -> None:
+        self._autosave, self._last_save = None, time.monotonic()
+        self.save_failure = f"the periodic save failed: {error}" if error else ""
+        if error:
+            _log.error("%s", self.save_failure, extra={"kind": "periodic save"})
 
     async def _reset(self, worker: Worker) -> str:
         await self._result(worker.request(worker.adapter.reset))

@@ -5,12 +5,10 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from usp_ros.errors import Interrupted
+
 # Time that learning had beyond its share counts, up to this many frames' worth, so masks go first in a slow spell.
 _LEAD_FRAMES = 3
-
-
-class Interrupted(Exception):
-    """Ends a learning step at a pause, before it has changed a weight."""
 
 
 class Budget:

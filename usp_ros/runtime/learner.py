@@ -12,8 +12,9 @@ import torch
 from usp_ros.adapt.adapter import Adapter
 from usp_ros.adapt.guard import Outcome
 from usp_ros.adapt.prediction import Sample
-from usp_ros.model.device import out_of_memory, own_stream
-from usp_ros.runtime.budget import Budget, Interrupted
+from usp_ros.errors import Interrupted, out_of_memory
+from usp_ros.model.device import own_stream, work_so_far
+from usp_ros.runtime.budget import Budget
 
 _log = logging.getLogger(__name__)
 _FIRST_REST, _LONGEST_REST = 2.0, 120.0
@@ -47,7 +48,14 @@ class Learner:
         return not taken and time.monotonic() >= self._resting_until
 
     def start(self, job: Callable[[], Any]) -> Future[Any]:
-        self._job, self._stepping = self._thread.submit(job), ""
+        # Marked now, and not when a sample was taken: a commit since then may still be reading what a step writes.
+        await_worker = work_so_far(self._adapter.network.device)
+
+        def run() -> Any:
+            await_worker()
+            return job()
+
+        self._job, self._stepping = self._thread.submit(run), ""
         self._job.add_done_callback(lambda _: self._wake())
         return self._job
 
@@ -70,8 +78,8 @@ class Learner:
         if self._job is None or not wait([self._job], timeout).done:
             return
         job, self._job = self._job, None
-        if self._stepping and (outcome := job.result()) and self._adapter.commit(outcome):
-            self._backlog.clear()  # their pseudo-labels come from the state that was rolled back
+        if self._stepping and (outcome := job.result()):
+            self._adapter.commit(outcome)
 
     def abandon(self) -> bool:
         """Drop the samples and end the step. Returns whether the thread is idle: a save goes on."""
@@ -101,7 +109,7 @@ class Learner:
             self.short_of_memory, self._resting_until = True, time.monotonic() + self._rest
             self._rest = min(2 * self._rest, _LONGEST_REST)
         else:
-            self.step_seconds = time.monotonic() - started
+            self.step_seconds = time.monotonic() - started if outcome else self.step_seconds
             self.short_of_memory, self._rest = False, _FIRST_REST
             return outcome
         torch.cuda.empty_cache()

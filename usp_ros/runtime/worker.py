@@ -4,17 +4,18 @@ import logging
 import queue
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
 
-from usp_ros.adapt.adapter import Adapter, Verdict
+from usp_ros.adapt.adapter import Adapter, Decision
 from usp_ros.adapt.prediction import Prediction
-from usp_ros.errors import FrameError, UspError
-from usp_ros.model.device import out_of_memory, own_stream
+from usp_ros.errors import FrameError, UspError, out_of_memory
+from usp_ros.model.device import own_stream
 from usp_ros.runtime.learner import Learner
 from usp_ros.runtime.slots import Arrival, Slots
 
@@ -27,7 +28,7 @@ class Transport(Protocol):
     def decode(self, arrival: Arrival) -> np.ndarray: ...
     def refuse(self, arrival: Arrival, reason: str) -> None: ...
     def send_mask(self, arrival: Arrival, prediction: Prediction) -> None: ...
-    def send_rest(self, arrival: Arrival, prediction: Prediction, verdict: Verdict) -> None: ...
+    def send_rest(self, arrival: Arrival, prediction: Prediction, decision: Decision) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,7 @@ class Worker:
         self.settings = adapter.settings  # set from any thread; the adapter gets them between frames
         self.slots = Slots()
         self.learner = Learner(adapter, self.slots.wake)
+        self.snapshot = adapter.snapshot()  # as of the end of the last cycle, for other threads
         self.failure = ""
         self.busy_since: float | None = None
         self.longest_cycle = 0.0  # recent; tells slow from stuck
@@ -79,7 +81,7 @@ class Worker:
                     self.busy_since = started = time.monotonic()
                     if self._cycle():
                         self.longest_cycle = max(time.monotonic() - started, 0.98 * self.longest_cycle)
-                    self.busy_since = None
+                    self.snapshot, self.busy_since = self.adapter.snapshot(), None
         except Exception as error:
             self.failure = f"{type(error).__name__}: {error}"
             _log.exception("the worker stopped")
@@ -112,35 +114,42 @@ class Worker:
         self.adapter.settings = settings
 
     def _publish(self, arrivals: Sequence[Arrival]) -> None:
-        frames, decoded = {}, []
+        frames, pairs = {}, []
         for arrival in arrivals:
-            try:
+            with self._refusing([arrival]):
                 frames[arrival.camera] = self._transport.decode(arrival)
-                decoded.append(arrival)
-            except FrameError as error:
-                self._transport.refuse(arrival, str(error))
-        try:
+        decoded = [arrival for arrival in arrivals if arrival.camera in frames]
+        with self._refusing(decoded):
             pairs = list(zip(decoded, self.adapter.predict(frames), strict=True))
-        except (FrameError, RuntimeError, MemoryError) as error:
-            if not isinstance(error, FrameError) and not out_of_memory(error):
-                raise
-            for arrival in decoded:
-                self._transport.refuse(arrival, str(error).partition("\n")[0] or "out of memory")
-            return
         for arrival, prediction in pairs:
             self._transport.send_mask(arrival, prediction)
 
         self.learner.collect()
         for arrival, prediction in pairs:
-            busy = not self.learner.has_room(arrival.camera)
-            verdict = self.adapter.observe(prediction, busy=busy, stop_learning=self.learner.abandon)
-            self._transport.send_rest(arrival, prediction, verdict)
-            if verdict.sample:
-                self.learner.add(verdict.sample)
+            decision = self.adapter.observe(prediction)
+            idle = self.learner.abandon() if decision.remedy else False
+            decision = self.adapter.apply(prediction, decision, idle=idle, room=self.learner.has_room(arrival.camera))
+            if decision.sample:
+                self.learner.add(decision.sample)
+            with self._refusing([]):  # its status has gone, and only a picture can be lost
+                self._transport.send_rest(arrival, prediction, decision)
+
+    @contextmanager
+    def _refusing(self, arrivals: Sequence[Arrival]) -> Iterator[None]:
+        """A bad frame or a failed allocation costs these frames, and not the worker."""
+        try:
+            yield
+        except (FrameError, RuntimeError, MemoryError) as error:
+            if not isinstance(error, FrameError) and not out_of_memory(error):
+                raise
+            reason = str(error) if isinstance(error, FrameError) else "out of memory"
+            for arrival in arrivals:
+                self._transport.refuse(arrival, reason)
+            if not arrivals:
+                _log.warning("a picture was left out: %s", reason, extra={"kind": "picture"})
 
     def _serve_requests(self) -> None:
-        while not self._requests.empty():
-            self._pending.append(self._requests.get())
+        self._pending += self._take_requests()
         if any(request.urgent for request in self._pending):
             self.learner.abandon()
         while self._pending and self.learner.idle:
@@ -152,8 +161,14 @@ class Worker:
             self._pending.pop(0)
 
     def _refuse_requests(self) -> None:
-        while not self._requests.empty():
-            self._requests.get().result.set_exception(UspError(f"the worker has stopped. {self.failure}".strip()))
+        for request in self._take_requests():
+            request.result.set_exception(UspError(f"the worker has stopped. {self.failure}".strip()))
+
+    def _take_requests(self) -> Iterator[_Request]:
+        """Never waits: once the worker has stopped, two threads may be taking."""
+        with suppress(queue.Empty):
+            while True:
+                yield self._requests.get_nowait()
 
 
 def _settle(result: Future[Any], value: Any) -> None:

@@ -14,7 +14,7 @@ from usp_ros.data.sources import open_dataset
 from usp_ros.errors import UspError
 from usp_ros.model.device import input_size
 from usp_ros.node.messages import image_message
-from usp_ros.settings import resolve
+from usp_ros.settings import Settings
 from usp_ros.tools.session import Tool
 
 _FRAMES = 24
@@ -22,7 +22,7 @@ _FRAMES = 24
 
 def camera_frames(data: Path | None, size: str) -> list[np.ndarray]:
     """Some frames of one weather, at the camera's size."""
-    shape = input_size(resolve({"size": size}).size, 1920, 1080)
+    shape = input_size(Settings(size=size).size, 1920, 1080)
     if data is None:
         return [cv2.resize(frame.image, shape) for frame in demo_dataset(_FRAMES).select(["fog"]).drives[0].frames()]
     with open_dataset(data) as dataset:

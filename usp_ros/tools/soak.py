@@ -9,12 +9,14 @@ from typing import Any
 
 import numpy as np
 import psutil
+from diagnostic_msgs.msg import DiagnosticArray
 from rclpy.qos import QoSProfile, ReliabilityPolicy
 from sensor_msgs.msg import Image
 from std_msgs.msg import Header
 from std_srvs.srv import Trigger
 from tqdm import tqdm
 
+from usp_ros.adapt.events import Kind
 from usp_ros.data.bag_writer import IMAGE_TOPIC
 from usp_ros.data.demo_drive import demo_dataset
 from usp_ros.msg import FrameStatus
@@ -48,18 +50,24 @@ def soak(chosen: Mapping[str, Any], seconds: float) -> dict[str, Any]:
     go_private()
     counts: Counter[str] = Counter()
     memory: list[float] = []
-    last_mask = longest_gap = 0.0
+    last_mask, longest_gap, rollbacks = 0.0, 0.0, 0
     spawn = multiprocessing.get_context("spawn")
 
     def on_status(status: FrameStatus) -> None:
         nonlocal last_mask
         counts.update(masks=not status.refused, refused=status.refused, learned=status.learned)
-        counts["rollbacks"] += sum(event.startswith("rolled back") for event in status.events)
         last_mask = last_mask if status.refused else time.monotonic()
+
+    def on_diagnostics(array: DiagnosticArray) -> None:
+        nonlocal rollbacks
+        for pair in (pair for status in array.status for pair in status.values if pair.key == Kind.ROLLBACK.value):
+            counts["rollbacks"] += max(0, int(pair.value) - rollbacks)  # a load sets the node's counter back
+            rollbacks = int(pair.value)
 
     with open_tool("usp_soak") as tool, node_process(tool, {**chosen, "save_period": 45.0}) as node:
         tool.node.create_subscription(FrameStatus, "/usp/camera/status", on_status, 100)
         tool.node.create_subscription(Image, "/usp/camera/overlay", lambda _: None, 2, raw=True)
+        tool.node.create_subscription(DiagnosticArray, "/diagnostics", on_diagnostics, 10)
         await_node(tool, ["camera"])
         actions, started = cycle(_ACTIONS), time.monotonic()
         next_action, bar = started + _ACTION_PERIOD, tqdm(total=round(seconds), unit="s", disable=None)

@@ -14,6 +14,7 @@ from usp_ros.bench.metrics import percentiles
 from usp_ros.errors import UspError
 from usp_ros.msg import FrameStatus
 from usp_ros.node.environment import go_private
+from usp_ros.settings import used_by
 from usp_ros.tools.rig import await_node, serialised
 from usp_ros.tools.session import Tool, node_process, open_tool
 
@@ -97,9 +98,10 @@ def stress(
     frames, taken = serialised(images), defaultdict(list)
 
     @contextmanager
-    def node(count: int, **method: str) -> Iterator[_Cameras]:
+    def node(count: int, method: str = "") -> Iterator[_Cameras]:
         names = [f"camera{number}" for number in range(count)]
-        with open_tool("usp_stress") as tool, node_process(tool, {**chosen, **method, "cameras": names}):
+        own = used_by(method, chosen) | {"method": method} if method else chosen
+        with open_tool("usp_stress") as tool, node_process(tool, {**own, "cameras": names}):
             cameras = _Cameras(tool, names, frames)
             cameras.warm_up()
             yield cameras

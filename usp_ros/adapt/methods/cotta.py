@@ -6,22 +6,28 @@ import torch
 from torch import Tensor
 
 from usp_ros.adapt import losses, views
-from usp_ros.adapt.method import Method, Pause, network_part
+from usp_ros.adapt.learned import Learned
+from usp_ros.adapt.method import Method
 from usp_ros.adapt.prediction import Sample, Segmented
+from usp_ros.adapt.trainer import Trainer
 from usp_ros.model.masks import resize
-from usp_ros.model.segformer import Weights
+from usp_ros.model.segmenter import Pause
+from usp_ros.settings import CottaSettings
 
 _RESTORE_CHANCE = 0.01
 
 
 class Cotta(Method):
-    def prepare(self) -> None:
-        self.train(lambda _: True, self.prompts())
-        self.follow(network_part(self.student))
-        self._served = self.serve(self.student | self.teacher)
+    settings: CottaSettings
 
-    def prompts(self) -> Weights:
-        return {}
+    def prepare(self) -> Trainer:
+        every = self.weights(self.network.parts.encoder + self.network.parts.head)
+        trainer = Trainer(self.network, every | self.prompts(), self.settings.adam_beta1, teacher=every)
+        self._served = trainer.serve(trainer.student | trainer.teacher)
+        return trainer
+
+    def prompts(self) -> Learned:
+        return Learned()
 
     def predict(self, images: Tensor, cameras: Sequence[str], hints: Tensor) -> Segmented:
         return Segmented(self.teacher_logits(images, images), hints)
@@ -30,7 +36,7 @@ class Cotta(Method):
         return self.imitate(sample, sample.image, pause)
 
     def teacher_logits(self, plain: Tensor, prompted: Tensor) -> Tensor:
-        """The teacher's plain view where the frozen model is confident, and its views' mean elsewhere."""
+        """The teacher's plain view where the source is confident, and its views' mean elsewhere."""
 
         def segment(view: Tensor) -> Tensor:
             return self._served.segmenter(self.network.normalise(view)).logits
@@ -42,12 +48,12 @@ class Cotta(Method):
         return torch.where(confidence > self.settings.confidence_threshold, single, averaged).clamp_min(1e-12).log()
 
     def imitate(self, sample: Sample, image: Tensor, pause: Pause) -> Tensor:
-        weights = network_part(self.student)
+        weights = self.trainer.student.network
         logits = self.network.differentiable(weights, pause)(self.network.normalise(image)).logits
-        loss = self.descend(losses.consistency(logits, sample.logits.exp(), sample.valid, threshold=0))
-        self.update_teacher()
-        generator = torch.Generator(self.network.device).manual_seed(self.generator().initial_seed())
+        loss = self.trainer.descend(losses.consistency(logits, sample.logits.exp(), sample.valid, threshold=0))
+        self.trainer.update_teacher(self.settings.teacher_momentum)
+        generator = torch.Generator(self.network.device).manual_seed(self.generator(self.trainer.steps).initial_seed())
         for name, weight in weights.items():
             returns = torch.rand(weight.shape, generator=generator, device=weight.device) < _RESTORE_CHANCE
-            weight.detach().copy_(torch.where(returns, self.initial[name], weight.detach()))
+            weight.detach().copy_(torch.where(returns, self.network.weights[name], weight.detach()))
         return loss

@@ -6,28 +6,32 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from usp_ros.adapt.method import Pause, prompt_of
+from usp_ros.adapt.learned import Learned
 from usp_ros.adapt.methods.cotta import Cotta
 from usp_ros.adapt.prediction import Sample, Segmented
 from usp_ros.model.masks import resize
-from usp_ros.model.segformer import Weights
+from usp_ros.model.segmenter import Pause
+from usp_ros.settings import SvdpSettings
 
 _PASSES, _DROPOUT, _DENSITY = 10, 0.5, 0.001
 _GRID = (540, 960)
 
 
 class Svdp(Cotta):
-    def prompts(self) -> Weights:
-        return {prompt_of(camera) + "offsets": torch.zeros(1, 3, *_GRID) for camera in self.cameras}
+    settings: SvdpSettings
+
+    def prompts(self) -> Learned:
+        self.require_features()
+        return Learned(cameras={camera: {"offsets": torch.zeros(1, 3, *_GRID)} for camera in self.cameras})
 
     def predict(self, images: Tensor, cameras: Sequence[str], hints: Tensor) -> Segmented:
         uncertainty = self._uncertainty(images)
-        offsets = torch.cat([self._served.weights[prompt_of(camera) + "offsets"] for camera in cameras])
+        offsets = torch.cat([self._served.copy.cameras[camera]["offsets"] for camera in cameras])
         prompt = sparse(offsets, uncertainty, images.shape[2:])
         return Segmented(self.teacher_logits(images, images + prompt * self.network.std), uncertainty, prompt)
 
     def learn(self, sample: Sample, pause: Pause) -> Tensor:
-        offsets = self.student[prompt_of(sample.camera) + "offsets"]
+        offsets = self.trainer.student.cameras[sample.camera]["offsets"]
         before = offsets.detach().clone()
         prompt = sparse(offsets, sample.hint, sample.image.shape[2:])
         loss = self.imitate(sample, sample.image + prompt * self.network.std, pause)
@@ -38,7 +42,10 @@ class Svdp(Cotta):
         """The variance over passes with dropout. That acts only in the head, so the rest runs once."""
         teacher = self._served.segmenter
         features = teacher(self.network.normalise(images)).features
-        draws = torch.rand(_PASSES, features.shape[-1], generator=self.generator(purpose=1)).to(images.device)
+        assert features is not None
+        draws = torch.rand(_PASSES, features.shape[-1], generator=self.generator(self.trainer.steps, 1)).to(
+            images.device
+        )
         passes = [teacher.classify(features, keep).softmax(1) for keep in (draws >= _DROPOUT) / (1 - _DROPOUT)]
         return torch.stack(passes).var(0).sum(1, keepdim=True)
 

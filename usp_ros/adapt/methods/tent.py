@@ -1,25 +1,35 @@
-"""TENT (Wang et al., 2021): minimise entropy through the normalisation layers' scales and shifts."""
+"""TENT (Wang et al., 2021): minimise entropy through the normalisation layers' scales and shifts.
+
+BatchNorm keeps the source's statistics, as in the segmentation benchmark. The paper takes each batch's.
+"""
 
 from collections.abc import Sequence
 
 from torch import Tensor
 
 from usp_ros.adapt.losses import valid_at
-from usp_ros.adapt.method import Method, Pause
+from usp_ros.adapt.method import Method
 from usp_ros.adapt.prediction import Sample, Segmented
+from usp_ros.adapt.trainer import Trainer
 from usp_ros.model.masks import entropy
+from usp_ros.model.segmenter import Pause
+from usp_ros.settings import TentSettings
 
 
 class Tent(Method):
+    settings: TentSettings
     capturable = True
 
-    def prepare(self) -> None:
-        self.train(lambda name: "norm" in name)
-        self._served = self.serve(self.student)
+    def prepare(self) -> Trainer:
+        trainer = Trainer(self.network, self.weights(self.network.parts.norms), self.settings.adam_beta1)
+        self._served = trainer.serve(trainer.student)
+        return trainer
 
     def predict(self, images: Tensor, cameras: Sequence[str], hints: Tensor) -> Segmented:
         return Segmented(self.segment(self._served.segmenter, images), hints)
 
     def learn(self, sample: Sample, pause: Pause) -> Tensor:
-        logits = self.network.differentiable(self.student, pause)(self.network.normalise(sample.image)).logits
-        return self.descend((entropy(logits)[:, 0] * valid_at(sample.valid, logits.shape[2:])).mean())
+        logits = self.network.differentiable(self.trainer.student.network, pause)(
+            self.network.normalise(sample.image)
+        ).logits
+        return self.trainer.descend((entropy(logits)[:, 0] * valid_at(sample.valid, logits.shape[2:])).mean())

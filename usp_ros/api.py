@@ -1,0 +1,123 @@
+"""The library's front door: segment frames and adapt to them, with no ROS."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+
+from usp_ros.adapt import state
+from usp_ros.adapt.adapter import Adapter, load_network
+from usp_ros.data.images import check_size, rgb_of
+from usp_ros.declare import rules
+from usp_ros.errors import FrameError, SettingError
+from usp_ros.node_settings import NodeSettings
+from usp_ros.render import Painter
+from usp_ros.settings import Settings
+
+__all__ = ["AdaptiveSegmenter", "Result", "Settings"]
+
+
+@dataclass(frozen=True)
+class Result:
+    """The arrays have the frame's height and width, and are what the node's topics hold."""
+
+    mask: np.ndarray  # uint8 class ids, or 255 for no class
+    confidence: np.ndarray  # uint8; 255 is sure
+    entropy: np.ndarray  # float32, 0 to 1
+    trusted: bool
+    reason: str  # why the mask is not trusted
+    learned: bool  # from this frame
+
+
+class AdaptiveSegmenter:
+    """Call it with each frame, in order, from one thread at a time."""
+
+    def __init__(
+        self, settings: Settings, cameras: Sequence[str] = ("camera",), ignore_masks: Mapping[str, Any] | None = None
+    ) -> None:
+        self._cameras = rules(NodeSettings)["cameras"].accept("cameras", cameras)
+        ignore = {self._known(camera): _ignore_mask(camera, mask) for camera, mask in (ignore_masks or {}).items()}
+        with _own_modes():
+            self._adapter = Adapter(load_network(settings), settings, self._cameras, ignore)
+            self._painter = Painter(self.labels, self._adapter.network.device)
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        model: str | os.PathLike[str],
+        cameras: Sequence[str] = ("camera",),
+        ignore_masks: Mapping[str, Any] | None = None,
+        **settings: Any,
+    ) -> "AdaptiveSegmenter":
+        """`settings` are those of `--set`. A camera's ignore mask is a boolean array, true where it is ignored."""
+        return cls(Settings(model=os.fspath(model), **settings), cameras, ignore_masks)
+
+    @property
+    def labels(self) -> list[str]:
+        """The classes' names, by id."""
+        return self._adapter.network.checkpoint.labels
+
+    def __call__(self, rgb: np.ndarray | Image.Image, camera: str = "camera") -> Result:
+        """Segment a PIL image or a (height, width, 3) array of RGB bytes, and then learn from it."""
+        frames = {self._known(camera): _frame(rgb)}
+        with _own_modes():
+            (prediction,) = self._adapter.predict(frames)
+            pictures = self._painter.paint(prediction, ("confidence", "entropy"))
+            decision = self._adapter.follow_up(prediction)
+        reason, learned = decision.distrust, decision.sample is not None
+        return Result(prediction.mask, pictures["confidence"], pictures["entropy"], not reason, reason, learned)
+
+    def reset(self) -> None:
+        """Forget all that was learned."""
+        with _own_modes():
+            self._adapter.reset()
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write what was learned, as the node's save service does."""
+        state.write(state.capture(self._adapter), self._adapter.network.checkpoint, Path(path).expanduser())
+
+    def load(self, path: str | os.PathLike[str]) -> None:
+        """Go on from a saved state, or raise a StateError and change nothing."""
+        with _own_modes():
+            state.restore(self._adapter, state.read(Path(path).expanduser(), self._adapter.network.checkpoint))
+
+    def _known(self, camera: str) -> str:
+        if camera not in self._cameras:
+            raise SettingError(f"there is no camera {camera!r}; cameras has {', '.join(self._cameras)}")
+        return camera
+
+
+@contextmanager
+def _own_modes() -> Iterator[None]:
+    """The caller's inference mode or autocast would stop learning, or round it away."""
+    with torch.inference_mode(False), torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
+        yield
+
+
+def _frame(image: object) -> np.ndarray:
+    if isinstance(image, Image.Image):
+        check_size(*image.size)
+        return rgb_of(image)
+    if not isinstance(image, np.ndarray):
+        raise FrameError(f"a frame is a NumPy array or a PIL image, not a {type(image).__name__}")
+    if image.dtype != np.uint8:
+        raise FrameError(f"a frame's pixels are uint8, not {image.dtype}; scale them to 0..255 and convert them")
+    if image.ndim != 3 or image.shape[2] != 3:
+        raise FrameError(f"a frame's shape is (height, width, 3), in RGB order, not {image.shape}")
+    check_size(image.shape[1], image.shape[0])
+    return image
+
+
+def _ignore_mask(camera: str, mask: Any) -> np.ndarray:
+    mask = np.asarray(mask)
+    if mask.dtype != bool or mask.ndim != 2 or not mask.size:
+        raise SettingError(
+            f"the ignore mask of {camera} must be a boolean (height, width) array, not {mask.dtype} {mask.shape}"
+        )
+    return mask
