@@ -48,6 +48,10 @@ def miou(adapter, frames):
     return confusion.scores()["miou"]
 
 
+def noisy(image, sigma, seed=0):
+    return np.random.default_rng(seed).normal(image, sigma).round().clip(0, 255).astype(np.uint8)
+
+
 def copy_of(tensors):
     return {name: tensor.detach().clone() for name, tensor in tensors.items()}
 

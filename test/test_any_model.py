@@ -82,7 +82,7 @@ def test_a_family_gives_its_own_logits_and_adapts_at_any_size(name, tmp_path, fo
     for height, width in [(1, 1), (37, 191), *rng.integers(20, 190, (3, 2))]:
         assert predict(adapter, fog[0][:height, :width]).mask.shape == (height, width)
     drive(adapter, [fog[0][:75, :101]])
-    assert adapter.revision == 1 and 0 < adapter.guard.drift() < 1
+    assert adapter.revision == 1 and 0 < adapter.guards["camera"].drift() < 1
 
 
 @pytest.mark.parametrize("name", ["beit", "data2vec", "dpt", "mobilenet", "mobilevit", "upernet-swin"])

@@ -80,7 +80,7 @@ def test_vdp_moves_two_patches_and_weighs_the_shared_one(exact, network, fog, mo
     assert torch.allclose(trainer.memory["importance"], 0.01 * trainer.student.prompt["shared"].square())
 
     # With no confident pixel, the loss is the penalty: each entry's lead on the teacher, 3/4 of a step, squared.
-    adapter.settings = Settings(**vars(adapter.settings) | {"confidence_threshold": 1})
+    adapter.settings = adapter.settings.but(confidence_threshold=1)
     assert adapter.learn(take(adapter, fog[1])).loss == pytest.approx(0.075**2, rel=0.02)
 
 

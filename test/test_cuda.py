@@ -10,6 +10,7 @@ from test_worker import Recording
 
 from usp_ros.adapt import state
 from usp_ros.adapt.adapter import Adapter, load_network
+from usp_ros.adapt.prediction import Batch
 from usp_ros.model.device import network_input, upload
 from usp_ros.model.segmenter import relative_error
 from usp_ros.render import PICTURES, Painter
@@ -31,7 +32,7 @@ def on_gpu(graphs=True, **chosen):
 def test_it_adapts_as_the_cpu_does(make_adapter, drives, precision):
     adapter = on_gpu(precision=precision)
     assert miou(adapter, drives["fog"]) == pytest.approx(miou(make_adapter(), drives["fog"]), abs=3)
-    assert adapter.graphs.captured and adapter.network.graphs.captured and not adapter.counts
+    assert adapter.graphs.captured and adapter.network.graphs.captured and not adapter.counts["rollbacks"]
 
 
 @pytest.mark.parametrize("method", METHOD_SETTINGS)
@@ -58,12 +59,12 @@ def test_the_host_does_not_wait_inside_predict_or_a_step(fog):
     try:
         with torch.no_grad():
             image = network_input(upload(fog[2], adapter.network.device), (160, 96))
-            adapter.method.predict(image, ["camera"], sample.hint)
+            adapter.method.predict(Batch(image, ["camera"], sample.hint, sample.look[None]))
         adapter.method.learn(sample, None)
-        drift = adapter.guard.drift()
+        drift = adapter.guards["camera"].drift()
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert drift > 0
+    assert drift == 0 and adapter.trainer.student.cameras["camera"]["offsets"].any()
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")

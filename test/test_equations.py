@@ -68,13 +68,17 @@ def test_eq_6_to_8_and_adams_first_step(make_adapter, fog):
     assert step.abs().max().item() == pytest.approx(1.0 * 0.01 * 0.4, rel=1e-2)
 
 
-def test_the_pull_takes_back_its_share_of_a_step(make_adapter, fog):
-    adapter = make_adapter(source_pull=0.25, prompt_pull=0.5)
+@pytest.mark.parametrize("learn", ["light", "all"])
+def test_the_pull_takes_back_its_share_of_a_step(make_adapter, fog, learn):
+    adapter = make_adapter(source_pull=0.25, prompt_pull=0.5, guard=False, learn=learn)
     adapter.follow_up(predict(adapter, fog[0]))
-    trainer = adapter.trainer
-    step = trainer.student.network["head.classify.bias"] - trainer.initial.network["head.classify.bias"]
-    assert step.abs().max().item() == pytest.approx(0.75 * 6e-5, rel=1e-2)
-    assert trainer.student.cameras["camera"]["strengths"].abs().max().item() == pytest.approx(0.03, rel=1e-2)
+    student, own = adapter.trainer.student, adapter.trainer.student.cameras["camera"]
+    if learn == "all":
+        step = student.network["head.classify.bias"] - adapter.network.weights["head.classify.bias"]
+        assert step.abs().max().item() == pytest.approx(0.75 * 6e-5, rel=1e-2) and "offsets" not in own
+    else:
+        assert own["offsets"].abs().max().item() == pytest.approx(0.75 * 0.01, rel=1e-2) and not student.network
+    assert own["strengths"].abs().max().item() == pytest.approx(0.5 * 0.1, rel=1e-2)
 
 
 def test_eq_9_counts_confident_valid_pixels():
@@ -124,6 +128,23 @@ def test_tone_prompt_starts_at_zero_and_undoes_haze_and_specks(network):
     spoiled[..., 20:100, 20] = 1
     weights["strengths"][[0, 2], 0] = 1
     assert torch.allclose(spoiled + prompt(weights, spoiled, hint) * network.std, clear, atol=1e-5)
+
+
+def test_tone_prompt_stretches_levels_tints_and_smooths(network):
+    def corrected(image, correction, strength):
+        strengths = torch.zeros(12, 3)
+        strengths[correction, 0] = strength
+        return image + TonePrompt(network)({"strengths": strengths}, image, torch.zeros(1, 1, 9, 12)) * network.std
+
+    halves = torch.zeros(1, 3, 120, 160)
+    halves[..., 80:] = 1
+    assert torch.allclose(corrected(0.4 + 0.2 * halves, 8, 1), halves, atol=1e-4)
+    tinted = corrected(torch.full_like(halves, 0.5), 9, 1)[0, :, 60, 80]
+    assert tinted.tolist() == pytest.approx([0.5 * math.exp(0.06), 0.5 * math.exp(-0.03), 0.5], abs=1e-5)
+    grain = 0.5 + 0.1 * torch.randn(1, 3, 120, 160, generator=torch.Generator().manual_seed(0))
+    assert corrected(grain, 6, 1).std() < 0.025
+    evened = corrected(0.15 + 0.6 * halves, 11, 2)[0, 0, 60, [20, 140]]
+    assert evened.tolist() == pytest.approx([0.15 * 0.45 / 0.2, 0.75 * 0.45 / 0.8], abs=1e-4)
 
 
 def test_colour_views():

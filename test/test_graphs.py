@@ -13,7 +13,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 from usp_ros.adapt.adapter import Adapter
 from usp_ros.adapt.learned import copy_pairs
-from usp_ros.adapt.prediction import Sample
+from usp_ros.adapt.prediction import Batch, Sample
 from usp_ros.model import graphs as module
 from usp_ros.model.graphs import Graphs
 from usp_ros.model.masks import entropy
@@ -104,8 +104,8 @@ def test_copies_are_fused_only_within_one_dtype(monkeypatch):
     assert [len({target.dtype for target in call}) for call in calls] == [1, 1, 1]
 
 
-@pytest.mark.parametrize("precision", ["bf16", "fp32"])
-def test_predict_and_a_step_keep_to_their_device_and_never_wait_for_it(network, precision, monkeypatch):
+@pytest.mark.parametrize(("precision", "learn"), [("bf16", "light"), ("fp32", "all")])
+def test_predict_and_a_step_keep_to_their_device_and_never_wait_for_it(network, precision, learn, monkeypatch):
     """Fake tensors raise on two devices in one operation, and on any value that the host asks for."""
     optimiser = sys.modules["torch.optim.optimizer"]
     monkeypatch.setattr(optimiser, "_get_fused_kernels_supported_devices", lambda: ["meta"])
@@ -113,15 +113,16 @@ def test_predict_and_a_step_keep_to_their_device_and_never_wait_for_it(network, 
     monkeypatch.setattr(
         torch, "_fused_adam_", lambda weights, gradients, *_, lr, **__: torch._foreach_mul(gradients, lr)
     )
-    adapter = Adapter(Network(network.checkpoint, "meta", precision), Settings())
+    adapter = Adapter(Network(network.checkpoint, "meta", precision), Settings(learn=learn))
     with FakeTensorMode(allow_non_fake_inputs=True):
         image, hint = torch.empty(1, 3, 64, 96, device="meta"), adapter.cameras["camera"].hint
+        looks = torch.empty(1, 7, device="meta")
         with torch.no_grad():
-            logits = adapter.method.predict(image, ["camera"], hint).logits
-        loss = adapter.method.learn(Sample("camera", image, logits, hint, image[:, :1], 0), None)
+            logits = adapter.method.predict(Batch(image, ["camera"], hint, looks)).logits
+        loss = adapter.method.learn(Sample("camera", image, logits, hint, image[:, :1], looks[0], 0), None).loss
         adapter.trainer.stage()
         adapter.trainer.publish()
-        assert {result.device.type for result in (loss, entropy(logits), adapter.guard.drift())} == {"meta"}
+        assert {result.device.type for result in (loss, entropy(logits), adapter.guards["camera"].drift())} == {"meta"}
         for wrong in (lambda: float(loss), lambda: image + torch.ones(96)):
             with pytest.raises(RuntimeError):
                 wrong()

@@ -10,16 +10,18 @@ import numpy as np
 import psutil
 import pytest
 from diagnostic_msgs.msg import DiagnosticStatus
-from helpers import patched, save
+from helpers import drive, patched, save
 from lifecycle_msgs.msg import Transition
 from lifecycle_msgs.srv import ChangeState
 from rclpy.qos import ReliabilityPolicy
 from rclpy.utilities import get_rmw_implementation_identifier
 from ros_helpers import BEST_EFFORT, RunningNode, header, pixels
+from scenes import wiper
 from sensor_msgs.msg import Image
 
 from usp_ros.data.bag_reader import Bag
 from usp_ros.errors import SettingError
+from usp_ros.msg import FrameStatus
 from usp_ros.node.messages import image_message
 
 pytestmark = pytest.mark.ros
@@ -175,6 +177,29 @@ def test_two_cameras_with_a_bonnet_remapping_overrides_and_a_recording(tool, tmp
         assert list(path.glob("*.mcap")) and bag.count(node.topic) == bag.count("/back") == 1
         assert np.array_equal(pixels(next(bag.messages(f"{node.name}/camera/mask"))[1]), mask)
         assert next(bag.messages(f"{node.name}/camera/status"))[1].mean_entropy == status.mean_entropy
+
+
+def test_a_wiper_and_another_camera_leave_the_nodes_masks_as_they_are_offline(tool, tmp_path, drives, make_adapter):
+    wiped = [wiper(frame.image, number) for number, frame in enumerate(drives["fog"][:12])]
+    with RunningNode(tool, tmp_path, cameras=["camera", "rear"], shed_learning=False) as node:
+        answers = node.listen("rear/status", FrameStatus)
+        rear = node.start_camera(topic="/rear/image_raw").camera
+        node.camera = None
+        node.start_camera()
+        for number, expected in enumerate(drive(make_adapter(), wiped)):
+            rear.publish(image_message(header(), drives["night"][number].image))
+            node.until(lambda sent=number + 1: len(answers) == sent)
+            assert np.array_equal(node.send(wiped[number])[1], expected.mask)
+        assert all(status.learned for status in answers)
+        tool.node.destroy_publisher(rear)
+
+
+def test_a_rollback_shows_in_status_log_and_diagnostics(tool, tmp_path, fog):
+    with RunningNode(tool, tmp_path, method="tent", learning_rate=1.0, shed_learning=False) as node:
+        node.start_camera()
+        status = [node.send(image)[0] for image in fog[:2]][1]
+        assert not status.trusted and "drifted" in status.events[0] and status.events[0] in node.log
+        assert int(node.health("adaptation", "rolled back")[1]["rollbacks"]) >= 1
 
 
 def test_periodic_save_then_resume(tool, tmp_path, fog):

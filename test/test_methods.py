@@ -10,6 +10,7 @@ from usp_ros.settings import Settings, used_by
 LEARNERS = [{"method": name} for name in ("tent", "cotta", "vdp", "dept", "svdp", "usp")] + [
     {"preset": "paper"},
     {"preset": "paper", "loss_per_view": True},
+    {"learn": "all"},
     {"prompt": "S"},
     {"prompt": "none"},
 ]
@@ -68,7 +69,7 @@ def test_the_default_beats_the_frozen_model_and_its_prompt_pays(make_adapter, dr
     frozen, adapted, unprompted = make_adapter(method="source"), make_adapter(), make_adapter(prompt="none")
     gains = {name: miou(adapted, frames) - miou(frozen, frames) for name, frames in drives.items()}
     assert min(gains.values()) > -0.5 and gains["fog"] > 10
-    assert dict(adapted.counts) == {"weather changes": 3}
+    assert adapted.counts["weather changes"] == 3 and not adapted.counts["rollbacks"]
     assert miou(make_adapter(), drives["fog"]) > miou(unprompted, drives["fog"]) + 1
 
 
@@ -97,18 +98,26 @@ def test_learn_every(make_adapter, fog):
     assert taken == [True, False, False, True, False, False, True]
 
 
-def test_one_odd_frame_gets_the_source_and_costs_nothing(make_adapter, drives, fog):
-    adapter = make_adapter()
+def test_shared_weights_start_again_in_a_new_weather(make_adapter, drives, fog):
+    adapter = make_adapter(learn="all")
     drive(adapter, fog[:5])
-    before, night = adapter.trainer.student.clone(), [frame.image for frame in drives["night"]]
-    assert torch.equal(drive(adapter, night[:1])[0].logits, predict(adapter, night[0], source_only=True).logits)
-    assert same(before, adapter.trainer.student) and not adapter.counts
-    drive(adapter, night[1:3])
-    assert adapter.counts["weather changes"] == 1
+    assert not same(adapter.trainer.student.network, adapter.trainer.initial.network)
+    drive(adapter, [drives["night"][0].image])
+    assert same(adapter.trainer.student.network, adapter.trainer.initial.network)
 
 
-def test_cameras_share_a_batch_but_not_a_prompt(make_adapter, fog):
-    adapter = make_adapter(cameras=("left", "right", "rear"))
+def test_without_the_entropy_the_prompt_ignores_the_hint(make_adapter, fog):
+    for steered in (True, False):
+        adapter = make_adapter(prompt_entropy=steered)
+        drive(adapter, fog[:4])
+        before = predict(adapter, fog[4]).prompt
+        adapter.cameras["camera"].hint = 1 - adapter.cameras["camera"].hint
+        assert torch.equal(predict(adapter, fog[4]).prompt, before) != steered
+
+
+@pytest.mark.parametrize("learn", ["light", "all"])
+def test_cameras_share_a_batch_but_not_a_prompt(make_adapter, fog, learn):
+    adapter = make_adapter(cameras=("left", "right", "rear"), learn=learn)
     drive(adapter, fog[:3], "left")
     strengths = {name: adapter.trainer.student.cameras[name]["strengths"] for name in adapter.cameras}
     assert strengths["left"].any() and not strengths["right"].any()
@@ -128,7 +137,7 @@ def test_ignored_pixels_are_255_and_give_no_gradient(make_adapter, fog):
     logits, features = torch.randn(1, 9, 48, 80, requires_grad=True), torch.randn(1, 48, 80, 6, requires_grad=True)
     classes = logits.detach().softmax(1)
     aligned = losses.statistics(features, classes, valid, 0, torch.eye(6)[:1])
-    (losses.consistency(logits, classes, valid, 0) + aligned).backward()
+    (losses.consistency(logits, classes, valid, 0) + losses.uncertainty(logits, valid) + aligned).backward()
     assert logits.grad[:, :, :36].any() and not logits.grad[:, :, 36:].any()
     assert features.grad[:, :36].any() and not features.grad[:, 36:].any()
 
@@ -137,5 +146,5 @@ def test_fp16_learns_with_loss_scaling(fog):
     settings = Settings(model="demo", device="cpu", precision="fp16", size="64x32")
     adapter = Adapter(load_network(settings), settings)
     drive(adapter, fog[:2])
-    assert adapter.trainer._scaler.get_scale() > 1 and 0 < adapter.guard.drift() < 0.01
+    assert adapter.trainer._scaler.get_scale() > 1 and adapter.trainer.student.cameras["camera"]["offsets"].any()
     assert adapter.network.source.weights["stage0.norm.weight"].dtype == torch.float32

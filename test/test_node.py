@@ -13,6 +13,7 @@ from encodings_of import COLOUR, compressed, raw
 from helpers import predict
 from rcl_interfaces.srv import DescribeParameters
 from ros_helpers import BEST_EFFORT, RunningNode, header, pixels
+from scenes import mud
 from sensor_msgs.msg import CameraInfo, CompressedImage, Image
 from std_msgs.msg import String
 
@@ -189,12 +190,23 @@ def test_modes_and_services(node, fog, make_adapter):
     assert np.array_equal(mask, source) and status.learned and status.disagreement > 0.02 and node.until(lambda: beside)
 
 
-def test_a_rollback_shows_in_status_log_and_diagnostics(node, fog):
-    node.set("learning_rate", 1)
+def test_a_step_that_goes_too_far_shows_in_status_log_and_diagnostics(node, fog):
+    node.set("prompt_learning_rate", 10)
     status = [node.send(image)[0] for image in fog[:2]][1]
-    node.set("learning_rate", 6e-5)
-    assert not status.trusted and "drifted" in status.events[0] and status.events[0] in node.log
-    assert int(node.health("adaptation", "rolled back")[1]["rollbacks"]) >= 1
+    node.set("prompt_learning_rate", 0.1)
+    assert "went too far" in status.events[-1] and status.events[-1] in node.log
+    assert node.until(lambda: "rate reductions" in node.health("adaptation")[1])
+
+
+def test_a_blind_camera_gives_no_class_and_no_confidence_and_a_warning(node, fog):
+    confidence = node.listen("camera/confidence")
+    node.meet()
+    status, mask = node.send(mud(fog[0], 0))
+    assert (mask == 255).all() and not pixels(node.until(lambda: confidence)[0]).any()
+    assert not (status.trusted or status.learned or status.refused)
+    node.unlisten()
+    assert node.health("camera", "blind")[0].level == DiagnosticStatus.WARN
+    assert node.send(fog[0])[0].trusted
 
 
 def test_parameters_are_described_and_checked(node):

@@ -36,15 +36,32 @@ def rewrite(path, **changes):
     save_file(copy_of(load_file(path)), path, metadata | changes)
 
 
-def test_a_version_1_file_opens_whole(fog):
+def test_a_version_1_file_opens_whole_and_goes_on_as_it_was_saved(fog):
     checkpoint = load_checkpoint(str(STORED / "model"))
-    adapter = Adapter(Network(checkpoint, "cpu"), Settings())
+    adapter = Adapter(Network(checkpoint, "cpu", "fp32"), Settings())
     state.restore(adapter, state.read(STORED / "state_v1.safetensors", checkpoint))
-    assert same(state.capture(adapter).tensors, load_file(STORED / "state_v1.safetensors"))
-    assert (adapter.trainer.steps, adapter.guard.record.age, adapter.cameras["camera"].history.learned) == (3, 3, 3)
-    assert predict(adapter, fog[3]).prompt.any()
+    ours, stored = state.capture(adapter).tensors, load_file(STORED / "state_v1.safetensors")
+    prompts = {name for name in stored if name.endswith("strengths") and stored[name].ndim}
+    assert len(prompts) == 5 and all(torch.equal(ours[name][:6, :2], stored[name][:, :2]) for name in prompts)
+    assert all(torch.equal(ours[name], stored[name]) for name in stored.keys() - prompts)
+    assert (adapter.trainer.steps, adapter.guards["camera"].record.age) == (3, 3)
+    # As the release that wrote the file computed it.
+    prompt = predict(adapter, fog[3]).prompt
+    assert [*prompt.mean((0, 2, 3)), prompt.std()] == pytest.approx([-0.6850, -0.6937, -0.6831, 0.0555], abs=1e-4)
+
+    adapter.settings = Settings(learn_every=1)
     drive(adapter, fog[3:4])
-    assert adapter.trainer.steps == 4
+    assert (adapter.settings.learn, adapter.settings.learning_rate, adapter.trainer.steps) == ("all", 6e-5, 4)
+    assert not torch.equal(adapter.trainer.student.network["head.fuse.weight"], stored["student.head.fuse.weight"])
+    adapter.reset()
+    assert adapter.settings == Settings() and not adapter.trainer.student.network
+
+
+def test_a_version_2_file_opens_whole(make_adapter, network):
+    adapter = make_adapter()
+    state.restore(adapter, state.read(STORED / "state_v2.safetensors", network.checkpoint))
+    assert same(state.capture(adapter).tensors, load_file(STORED / "state_v2.safetensors"))
+    assert adapter.trainer.student.weathers["camera"]["frames"][:3].tolist() == [4, 3, 0]
 
 
 @pytest.mark.parametrize(
@@ -54,7 +71,7 @@ def test_a_version_1_file_opens_whole(fog):
         (lambda path: path.write_bytes(path.read_bytes()[:-4] + b"\x01\x02\x03\x04"), "checksum"),
         (lambda path: path.write_bytes(b""), "damaged"),
         (lambda path: rewrite(path, values="{}"), "checksum"),
-        (lambda path: rewrite(path, version="2"), "newer format 2"),
+        (lambda path: rewrite(path, version="3"), "newer format 3"),
         (lambda path: rewrite(path, source="0"), "another model"),
         (lambda path: rewrite(path, format="pt"), "not a saved usp_ros state"),
         (lambda path: path.unlink(), "no saved state"),
@@ -109,10 +126,18 @@ def test_names_cannot_leave_the_state_folder(tmp_path):
             state_path(tmp_path, name)
 
 
-def test_export_is_the_student_as_transformers_loads_it(saved, usp, tmp_path):
-    adapter, path = saved
-    usp("export", path, "student", "--model", "demo")
-    exported = adapter.network.architecture.tensors(
-        SegformerForSemanticSegmentation.from_pretrained(tmp_path / "student")
-    )
-    assert all(torch.equal(exported[name], tensor) for name, tensor in adapter.trainer.student.network.items())
+@pytest.mark.parametrize("learn", ["light", "all"])
+def test_export_is_the_student_as_transformers_loads_it(make_adapter, network, fog, usp, tmp_path, learn):
+    settings = Settings(learn=learn, prompt="none")
+    adapter = Adapter(Network(network.checkpoint, "cpu", "fp32"), settings, ("rear", "camera"))
+    drive(adapter, fog[:4])
+    state.write(state.capture(adapter), network.checkpoint, tmp_path / "state")
+    command = ["export", "state", "student", "--model", "demo"]
+    if learn == "light":
+        assert "rear, camera; choose one with --camera" in usp(*command, fails=True)
+        command += ["--camera", "camera"]
+    usp(*command)
+    adapted, source = (predict(adapter, fog[4], source_only=only) for only in (False, True))
+    exported = SegformerForSemanticSegmentation.from_pretrained(tmp_path / "student")
+    logits = exported(network.normalise(adapted.sample.image)).logits
+    assert torch.allclose(logits, adapted.logits, atol=1e-3) and not torch.allclose(logits, source.logits, atol=0.01)

@@ -112,36 +112,38 @@ def test_after_a_long_gap_masks_catch_up_before_learning_is_owed_again():
 
 @pytest.mark.parametrize("method", ["usp", "tent", "cotta", "vdp", "dept", "svdp"])
 def test_a_step_that_ends_at_any_of_its_pauses_leaves_no_trace(make_adapter, fog, method):
-    interrupted, unbroken = (make_adapter(method=method, size="64x64") for _ in range(2))
+    interrupted, unbroken = (make_adapter(method=method, size="160x96") for _ in range(2))
     drive(unbroken, fog[:2])
     drive(interrupted, fog[:1])
     sample = take(interrupted, fog[1])
     for passed in range(1000):
         with suppress(Interrupted):
-            interrupted.commit(interrupted.learn(sample, Mock(side_effect=[None] * passed + [Interrupted])))
+            interrupted.commit(interrupted.learn(sample, Mock(side_effect=[None] * passed + [Interrupted] * 99)))
             break
     assert passed > 20 and same(learned(interrupted), learned(unbroken))
 
 
 @pytest.mark.parametrize("failure", [Interrupted, MemoryError])
 def test_a_step_that_ends_between_its_views_is_a_whole_step_on_fewer(make_adapter, fog, failure):
-    chosen = {"preset": "paper", "loss_per_view": True, "size": "64x64", "guard": True, "max_drift": 10}
+    chosen = {"preset": "paper", "loss_per_view": True, "size": "64x64", "guard": True}
     cut, short = make_adapter(**chosen, scales="1, 1.5, 0.5"), make_adapter(**chosen, scales="1")
 
+    failures = [failure] * (1000 if failure is Interrupted else 1)
+
     def pause():
-        if cut.trainer.moments["step"].tensors()[0] > 0:
-            raise failure
+        if cut.trainer.moments["step"].tensors()[0] > 0 and failures:
+            raise failures.pop()
 
     cut.commit(cut.learn(take(cut, fog[0]), pause))
     drive(short, fog[:1])
     assert same(learned(cut), learned(short)) and not same(cut.trainer.teacher, cut.trainer.initial)
-    assert cut.guard.record == short.guard.record and cut.revision == 1
+    assert cut.guards["camera"].record == short.guards["camera"].record and cut.revision == 1
 
 
 def test_a_frame_that_rejected_weights_predicted_is_neither_trusted_nor_learned_from(start, make_adapter, fog):
     adapter = make_adapter(probation=2)
     drive(adapter, fog[:5])
-    good, release, learn = adapter.guard.good.clone(), threading.Event(), adapter.learn
+    good, release, learn = adapter.guards["camera"].good.clone(), threading.Event(), adapter.learn
     adapter.learn = lambda sample, _: release.wait(60) and replace(learn(sample), collapsed=True)
     worker, transport = start(adapter)
     transport.send(worker, fog[5])
@@ -237,8 +239,8 @@ def test_every_camera_gets_its_turn_to_learn(start, make_adapter, fog):
     assert taken == [True, False, True, False, False] and adapter.trainer.steps == 2
 
 
-@pytest.mark.parametrize("cause", ["reset", "frozen", "weather"])
-def test_a_running_step_is_abandoned(start, make_adapter, drives, fog, cause):
+@pytest.mark.parametrize("cause", ["reset", "frozen"])
+def test_a_running_step_is_abandoned(start, make_adapter, fog, cause):
     adapter = make_adapter()
     before = learned(adapter)
     hold_learning(adapter)
@@ -246,12 +248,10 @@ def test_a_running_step_is_abandoned(start, make_adapter, drives, fog, cause):
     transport.send(worker, fog[0])
     if cause == "reset":
         worker.request(adapter.reset).result(60)
-    elif cause == "frozen":
+    else:
         worker.settings = Settings(mode="frozen")
         transport.send(worker, fog[1])
-    else:
-        assert [transport.send(worker, frame.image) for frame in drives["night"][:3]][-1].sample
-    assert (cause == "weather" or worker.learner.idle) and same(before, learned(adapter))
+    assert worker.learner.idle and same(before, learned(adapter))
 
 
 def test_out_of_memory_sheds_learning_and_keeps_the_masks(start, make_adapter, fog):

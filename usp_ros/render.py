@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from usp_ros.adapt.prediction import Prediction
-from usp_ros.model.device import download
+from usp_ros.model.device import download, upload
 from usp_ros.model.masks import resize
 from usp_ros.palette import palette
 
@@ -27,8 +27,10 @@ class Painter:
         return download({name: picture.contiguous() for name, picture in pictures.items() if picture is not None})
 
     def _confidence(self, prediction: Prediction) -> Tensor:
-        sure = _full(prediction.logits.softmax(1).amax(1, keepdim=True), prediction)[..., 0]
-        return _bytes(sure) * (prediction.device_mask != 255)
+        sure = prediction.logits.softmax(1).amax(1, keepdim=True)
+        # A model is sure of a road even where the picture is black.
+        seen = upload(prediction.look.seen, sure.device)[None, None].float()
+        return _bytes(_full(sure * resize(seen, sure.shape[2:]), prediction)[..., 0]) * (prediction.device_mask != 255)
 
     def _entropy(self, prediction: Prediction) -> Tensor:
         return _full(prediction.entropy, prediction)[..., 0].clamp(0, 1)

@@ -20,7 +20,6 @@ _momentum = partial(setting, description="Adam's momentum.", limits=(0, 0.999))
 _teacher = partial(setting, description="The share of itself that the teacher keeps (alpha).", limits=(0, 1))
 _confidence = partial(setting, 0.69, "Pseudo-labels need more confidence than this.", limits=(0, 1))
 _scales = partial(setting, description="The sizes of the teacher's views.", limits=(0.1, 4))
-_weather = partial(setting, description="Start again from the source when the picture's look changes.")
 
 
 @dataclass(frozen=True, init=False)
@@ -47,8 +46,9 @@ class Settings:
     )
     seed: int = setting(0, "Seeds every random draw.", limits=(0, 999_999))
     learn_every: int = setting(1, "Learn from at most one frame in this many.", limits=(1, 100_000), live=True)
-    weather_reset: bool = _weather(False)
-    guard: bool = setting(True, "Skip unfit frames, and roll back on collapse or drift.", paper=False)
+    guard: bool = setting(
+        True, "Skip unfit frames, bound what learning does to the output, and roll back on a failure.", paper=False
+    )
     max_drift: float = setting(
         0.015, "Distance from the source weights, over their size, that rolls back.", limits=(0, 10)
     )
@@ -75,7 +75,13 @@ class Settings:
         }
         if not paper and chosen.get("prompt") in PAPER_PROMPTS:
             defaults["prompt_learning_rate"] = 1e-3
-        vars(self).update(defaults | chosen)
+        if (defaults | chosen).get("learn") == "all" and not paper:
+            defaults["learning_rate"] = 6e-5
+        vars(self).update(defaults | chosen, _chosen=chosen)
+
+    def but(self, **changes: Any) -> "Settings":
+        """Defaults that depend on what changes follow it."""
+        return Settings(**vars(self)["_chosen"] | changes)
 
     @property
     def rates(self) -> tuple[float, float]:
@@ -127,9 +133,17 @@ class DeptSettings(VdpSettings):
 
 @dataclass(frozen=True, init=False)
 class UspSettings(Settings):
-    weather_reset: bool = _weather(True, paper=False)
-    learning_rate: float = _rate(6e-5, paper=3e-4)
-    adam_beta1: float = _momentum(0.5, paper=0.9)
+    learn: str = setting(
+        "light",
+        "light learns a prompt and a few biases for each camera; all learns every weight, at 6e-05 under realtime.",
+        choices=("light", "all"),
+        paper="all",
+    )
+    weather_reset: bool = setting(
+        True, "Give each weather a state of its own, which starts from the source and is remembered.", paper=False
+    )
+    learning_rate: float = _rate(0.01, paper=3e-4)
+    adam_beta1: float = _momentum(0.3, paper=0.9)
     one_pass: bool = setting(
         True,
         "One pass gives mask, entropy and pseudo-label. Otherwise the teacher has its own pass and views.",
@@ -141,7 +155,8 @@ class UspSettings(Settings):
     )
     statistics_weight: float = setting(1.0, "Weight of the loss on the head's statistics.", limits=(0, 100), paper=0.0)
     class_matching: bool = setting(True, "Discount what the scene's class mix explains of those statistics.")
-    consistency_weight: float = setting(0.5, "Weight of the loss against the pseudo-label.", limits=(0, 100), paper=1.0)
+    entropy_weight: float = setting(0.5, "Weight of the mean entropy.", limits=(0, 100), paper=0.0)
+    consistency_weight: float = setting(0.0, "Weight of the loss against the pseudo-label.", limits=(0, 100), paper=1.0)
     confidence_threshold: float = _confidence()
     scales: tuple[float, ...] = _scales((0.5, 0.75, 1.0, 1.25, 1.5, 1.75))
     jitter: tuple[str, ...] = setting(JITTERS, "Colour changes in those views.", choices=("none", *JITTERS))
@@ -152,12 +167,13 @@ class UspSettings(Settings):
         choices=("none", "tone", *PAPER_PROMPTS),
         paper="M",
     )
+    prompt_entropy: bool = setting(True, "The entropy steers the prompt. Turn it off to see what that earns.")
     prompt_zero_start: bool = setting(
         True, "S to H end in tanh and start at zero, instead of ending in a sigmoid.", paper=False
     )
-    prompt_learning_rate: float = _prompt_rate(0.06, paper=3e-4)
+    prompt_learning_rate: float = _prompt_rate(0.1, paper=3e-4)
     prompt_pull: float = setting(
-        0.025, "How far each step moves the prompt back to its start.", limits=(0, 1), paper=0.0
+        0.02, "How far each step moves the prompt back to its start.", limits=(0, 1), paper=0.0
     )
     prompt_pace: float = setting(
         0.0,

@@ -8,7 +8,6 @@ import logging
 from collections import Counter, deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from enum import Enum, auto
 from types import MappingProxyType
 
 import numpy as np
@@ -17,8 +16,9 @@ from torch import Tensor
 
 from usp_ros.adapt.camera import Camera
 from usp_ros.adapt.events import Event, Kind, Snapshot
-from usp_ros.adapt.guard import Guard, Outcome, Record
-from usp_ros.adapt.learned import Learned
+from usp_ros.adapt.guard import Guard, Outcome, Record, guards
+from usp_ros.adapt.look import Fault
+from usp_ros.adapt.method import Method
 from usp_ros.adapt.methods import METHODS
 from usp_ros.adapt.prediction import Prediction, Sample
 from usp_ros.adapt.predictor import Predictor
@@ -30,14 +30,7 @@ from usp_ros.model.segmenter import Pause
 from usp_ros.settings import Settings
 
 _log = logging.getLogger(__name__)
-# Fewer unfamiliar frames than this are a passing lorry or a bridge, and cost nothing that was learned.
-_WEATHER_CHANGE_FRAMES = 3
 _NOT_FINITE = "the adapted model's output is not finite"
-
-
-class Remedy(Enum):
-    ROLL_BACK = auto()
-    START_OVER = auto()
 
 
 @dataclass(frozen=True)
@@ -45,7 +38,7 @@ class Decision:
     """What should follow from a frame. `apply` returns what did."""
 
     distrust: str = ""  # why its mask should not be relied on
-    remedy: Remedy | None = None  # it needs the learning thread to be idle
+    roll_back: bool = False  # which needs the learning thread to be idle
     sample: Sample | None = None  # to learn from
     shed: bool = False  # it would have been learned from, had the learner been free
 
@@ -64,18 +57,29 @@ class Adapter:
     ) -> None:
         if len(set(cameras)) < len(cameras):
             raise SettingError(f"cameras names one camera twice: {', '.join(cameras)}")
-        self.network = network
-        self.method = METHODS[settings.method](network, settings, cameras)
-        self.trainer, self.guard = self.method.trainer, Guard(self.method)
-        self.cameras = {name: Camera(network.device, (ignore or {}).get(name)) for name in cameras}
+        ignore = ignore or {}
+        for name in (name for name, mask in ignore.items() if mask.all()):
+            raise SettingError(f"the ignore mask of {name} hides every pixel; it marks only those to leave out")
+        self.network, self._chosen = network, settings
+        self.cameras = {name: Camera(network.device, ignore.get(name)) for name in cameras}
         self.revision = 0
-        self._restored = 0  # the revision of the last reset, rollback or load
-        self.loss = 0.0
+        self._restored = dict.fromkeys(cameras, 0)  # the revision of each one's last reset, rollback or load
+        self._doubted: dict[str, int] = {}  # by camera, the revision that a rollback made
+        self.loss, self.shifts = 0.0, dict.fromkeys(cameras, 0.0)
         self.counts: Counter[str] = Counter()
         self.events: deque[Event] = deque(maxlen=64)  # for the caller to take
-        self._predictor = Predictor(self.method, self.cameras)
-        self._doubted: dict[str, int] = {}  # by camera, the revision that a rollback made
-        self.graphs = Graphs("learning", network.capture if self.method.capturable else None, self.trainer.tensors)
+        self.install(*self.build(None))
+
+    def build(self, learn: str | None) -> tuple[Method, dict[str, Guard]]:
+        """A fresh method and its guards, with another `learn` than was chosen if a saved state needs that."""
+        settings = self._chosen.but(learn=learn) if learn else self._chosen
+        method = METHODS[settings.method](self.network, settings, list(self.cameras))
+        return method, guards(method)
+
+    def install(self, method: Method, its_guards: dict[str, Guard]) -> None:
+        self.method, self.trainer, self.guards = method, method.trainer, its_guards
+        self._predictor = Predictor(method, self.cameras)
+        self.graphs = Graphs("learning", self.network.capture if method.capturable else None, self.trainer.tensors)
 
     @property
     def settings(self) -> Settings:
@@ -84,11 +88,14 @@ class Adapter:
     @settings.setter
     def settings(self, settings: Settings) -> None:
         """Only the settings that are declared live may differ."""
-        self.method.settings = settings
+        if settings is not self._chosen:
+            self.method.settings = settings.but(learn=self.method.settings.learn) if self._as_saved() else settings
+            self._chosen = settings
 
     def snapshot(self) -> Snapshot:
-        counts = MappingProxyType(dict(self.counts))
-        return Snapshot(self.settings, self.revision, self.trainer.steps, self.loss, self.guard.rates()[0], counts)
+        rate = min(guard.rates()[0] for guard in self.guards.values())
+        shifts, counts = MappingProxyType(dict(self.shifts)), MappingProxyType(dict(self.counts))
+        return Snapshot(self.settings, self.revision, self.trainer.steps, self.loss, rate, shifts, counts)
 
     def predict(self, frames: Mapping[str, np.ndarray], *, source_only: bool = False) -> list[Prediction]:
         """Segment one RGB frame for each named camera. Changes nothing."""
@@ -98,55 +105,39 @@ class Adapter:
         """Note a published frame in its camera's history, and decide what should follow."""
         name, look, settings = prediction.camera, prediction.look, self.settings
         camera, history = self.cameras[name], self.cameras[name].history
-        decision = Decision()
         # In shadow mode the mask is the source's, whatever becomes of the adapted model.
-        doubted = name in self._doubted and not prediction.shadow
+        distrust = "the model has just been rolled back" if name in self._doubted and not prediction.shadow else ""
         if prediction.revision >= self._doubted.get(name, 0):
             self._doubted.pop(name, None)
         if not prediction.finite:
-            distrust = "" if prediction.shadow else f"{_NOT_FINITE}; this is the source's mask"
-            return replace(decision, distrust=distrust, remedy=Remedy.ROLL_BACK)
-        if doubted:
-            decision = replace(decision, distrust="the model has just been rolled back")
-        if fault := camera.fault(look):
-            decision = replace(decision, distrust=f"the frame is {fault}")
-            self.counts[f"{fault} frames"] += 1
-            if fault != history.fault:
-                self._event(Kind.UNFIT, f"{name}: frames are {fault}")
-        history.fault = fault
-        if settings.mode == "frozen" or not self.trainer.served or (fault and settings.guard):
-            return decision
+            return Decision("" if prediction.shadow else f"{_NOT_FINITE}; this is the source's mask", roll_back=True)
+        if fault := camera.note(look, prediction.uncovered):
+            distrust = "the camera is blind" if fault is Fault.BLIND else f"the frame is {fault.value}"
+            distrust += ": the frame is black" if fault is Fault.BLIND and look.dark else ""
+            self.counts[f"{fault.value} frames"] += 1
+            if fault.value != history.fault:
+                self._event(Kind.UNFIT, f"{name}: frames are {fault.value}")
+        history.fault = fault.value if fault else ""
+        if settings.mode == "frozen" or not self.trainer.served or fault is Fault.BLIND or (fault and settings.guard):
+            return Decision(distrust)
 
         adapted = prediction.shadow or prediction
         camera.remember(adapted.entropy)
         history.waited += 1
-        if settings.weather_reset and history.weather and not camera.familiar(look):
-            history.unfamiliar += 1
-            if history.unfamiliar < _WEATHER_CHANGE_FRAMES:
-                return decision
-            decision = replace(decision, remedy=Remedy.START_OVER)
-        else:
-            history.unfamiliar = 0
-        if history.waited < settings.learn_every or (settings.guard and camera.standing(look)):
-            return decision
-        return replace(decision, sample=adapted.sample)
+        rests = history.waited < settings.learn_every or (settings.guard and camera.standing(look))
+        return Decision(distrust, sample=None if rests else adapted.sample)
 
     def apply(self, prediction: Prediction, decision: Decision, *, idle: bool = True, room: bool = True) -> Decision:
         """Carry a decision out, as far as the learning thread is `idle` and has `room` for a sample."""
-        sample = decision.sample
-        if prediction.revision < self._restored or (decision.remedy and not idle):
-            return replace(decision, remedy=None, sample=None)
-        if decision.remedy is Remedy.ROLL_BACK:
-            self._roll_back(_NOT_FINITE)
-        elif decision.remedy is Remedy.START_OVER:
-            self._change_weather(prediction.camera)
-            # An unfamiliar frame was segmented by the source, which is where learning now starts.
-            sample = sample and replace(sample, revision=self.revision)
-        if sample and not room:
-            return replace(decision, sample=None, shed=True)
-        if sample:
+        if prediction.revision < self._restored[prediction.camera] or (decision.roll_back and not idle):
+            return Decision(decision.distrust)
+        if decision.roll_back:
+            self._roll_back(prediction.camera, _NOT_FINITE)
+        if decision.sample and not room:
+            return Decision(decision.distrust, shed=True)
+        if decision.sample:
             self.cameras[prediction.camera].learns_from(prediction.look)
-        return replace(decision, sample=sample)
+        return decision
 
     @torch.enable_grad()
     def learn(self, sample: Sample, pause: Pause = None) -> Outcome | None:
@@ -154,36 +145,37 @@ class Adapter:
 
         A sample from weights that have since been replaced teaches nothing.
         """
-        if sample.revision < self._restored:
+        camera, guard = sample.camera, self.guards[sample.camera]
+        if sample.revision < self._restored[camera]:
             return None
 
-        def step(image: Tensor, logits: Tensor, hint: Tensor, valid: Tensor) -> tuple[Tensor, ...]:
-            loss = self.method.learn(replace(sample, image=image, logits=logits, hint=hint, valid=valid), pause)
+        def step(image: Tensor, logits: Tensor, hint: Tensor, valid: Tensor, look: Tensor) -> tuple[Tensor]:
+            loss, *rest = self.method.learn(Sample(camera, image, logits, hint, valid, look, sample.revision), pause)
             self.trainer.stage()
-            return loss, self.guard.drift()
+            assert loss is not None
+            return (torch.stack([loss, guard.drift(), *(number.float() for number in rest if number is not None)]),)
 
-        self.trainer.set_rates(*self.guard.rates())
-        collapsed, before = self.guard.collapsed(sample, pause), self.guard.probe(sample, pause)
-        numbers = self.graphs.run(sample.camera, step, sample.image, sample.logits, sample.hint, sample.valid)
-        loss, drift = torch.stack(numbers).tolist()
-        # No pause from here on: the step has been taken, and must reach `commit`.
-        after = self.guard.probe(sample, None)
-        stride = 0.0 if before is None or after is None else float((after - before).abs().sum(1).mean() / 2)
-        return Outcome(loss, drift, collapsed, stride)
+        self.trainer.set_rates(*guard.rates())
+        collapsed = guard.collapsed(sample, pause)
+        (numbers,) = self.graphs.run(camera, step, sample.image, sample.logits, sample.hint, sample.valid, sample.look)
+        return replace(Outcome(camera, *numbers.tolist()), collapsed=collapsed)
 
     def commit(self, outcome: Outcome) -> None:
         """Between frames: publish the step's weights, or go back."""
+        camera, guard = outcome.camera, self.guards[outcome.camera]
         self.trainer.steps += 1
-        if objection := self.guard.objection(outcome):
-            self._roll_back(objection, outcome)
-        elif self.guard.shorten_stride(outcome):
-            rate = self.guard.rates()[0]
-            self.changed(Kind.RATE_REDUCTION, f"the first step went too far; the learning rate is now {rate:.2g}")
-        else:
-            self.trainer.publish()
-            self.guard.passed()
-            self.loss = outcome.loss
-            self.revision += 1
+        if objection := guard.objection(outcome):
+            self._roll_back(camera, objection, outcome)
+            return
+        self.trainer.publish()
+        guard.passed()
+        self.loss, self.shifts[camera] = outcome.loss, outcome.shift
+        self.revision += 1
+        if guard.set_pace(outcome):
+            rate = guard.rates()[0]
+            self._event(Kind.RATE_REDUCTION, f"{camera}: a step went too far; the learning rate is now {rate:.2g}")
+        if outcome.new_weather:
+            self._event(Kind.WEATHER_CHANGE, f"{camera}: the weather changed to one that it has not seen")
 
     def follow_up(self, prediction: Prediction) -> Decision:
         """All that follows a prediction, at once, for callers that have no clock to keep."""
@@ -194,8 +186,12 @@ class Adapter:
 
     def reset(self) -> None:
         """Back to the source model, as at the start."""
-        self.guard.return_to(self.trainer.initial)
-        self.guard.record, self.trainer.steps, self.loss, self._doubted = Record(), 0, 0.0, {}
+        if self._as_saved():
+            self.install(*self.build(None))
+        for guard in set(self.guards.values()):
+            guard.return_to(guard.initial)
+            guard.record = Record()
+        self.trainer.steps, self.loss, self.shifts, self._doubted = 0, 0.0, dict.fromkeys(self.cameras, 0.0), {}
         for camera in self.cameras.values():
             camera.reset()
         self.changed(Kind.RESET, "reset to the source")
@@ -203,22 +199,25 @@ class Adapter:
     def rollback(self) -> None:
         if not self.settings.guard:
             raise UspError("no good state is kept while guard is false; reset returns to the source")
-        self.guard.return_to(self.guard.good)
+        for guard in set(self.guards.values()):
+            guard.return_to(guard.good)
         self.changed(Kind.REQUESTED_ROLLBACK, "returned to the last good state")
 
-    def changed(self, kind: Kind, text: str) -> None:
-        self.revision = self._restored = self.revision + 1
+    def changed(self, kind: Kind, text: str, cameras: Sequence[str] = ()) -> None:
+        """What these cameras, or all, have learned has been replaced."""
+        self.revision += 1
+        self._restored |= dict.fromkeys(cameras or self.cameras, self.revision)
         self._event(kind, text)
 
-    def _roll_back(self, reason: str, outcome: Outcome | None = None) -> None:
-        self.changed(Kind.ROLLBACK, f"rolled back to {self.guard.failed(outcome)}: {reason}")
-        self._doubted = dict.fromkeys(self.cameras, self.revision)
+    def _as_saved(self) -> bool:
+        """Whether a loaded state has brought another `learn`."""
+        return vars(self.settings).get("learn") != vars(self._chosen).get("learn")
 
-    def _change_weather(self, name: str) -> None:
-        initial = self.trainer.initial
-        self.guard.return_to(Learned(initial.network, initial.prompt) | initial.of(name))
-        self.cameras[name].forget_weather()
-        self.changed(Kind.WEATHER_CHANGE, f"{name}: the weather changed; starting again from the source")
+    def _roll_back(self, camera: str, reason: str, outcome: Outcome | None = None) -> None:
+        guard = self.guards[camera]
+        whose = f"{camera}: " if len(guard.cameras) < len(self.cameras) else ""
+        self.changed(Kind.ROLLBACK, f"{whose}rolled back to {guard.failed(outcome)}: {reason}", guard.cameras)
+        self._doubted |= dict.fromkeys(guard.cameras, self.revision)
 
     def _event(self, kind: Kind, text: str) -> None:
         self.events.append(Event(kind, text, self.revision))

@@ -1,14 +1,14 @@
 """What is remembered of each camera between frames."""
 
-from dataclasses import asdict, dataclass, field
-from typing import Any
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from usp_ros.adapt.look import Look
+from usp_ros.adapt.cover import Cover, Filling, Uncovered
+from usp_ros.adapt.look import Fault, Look
 from usp_ros.model.device import upload
 
 _HINT_GRID = (9, 12)  # coarse, because the scene has moved on since the entropy was measured
@@ -21,38 +21,39 @@ class History:
     repeats: int = 0
     fault: str = ""
     waited: int = 100_000  # fit frames since the last that was learned from
-    unfamiliar: int = 0  # frames in a row that did not resemble the weather
-    learned: int = 0  # frames behind the weather
-    weather: list[float] = field(default_factory=list)  # the mean look of the frames learned from
-    thumbnail: list[list[float]] = field(default_factory=list)  # of the last of them
+    thumbnail: list[list[float]] = field(default_factory=list)  # of that one
 
 
 class Camera:
     def __init__(self, device: torch.device, ignore: np.ndarray | None) -> None:
-        self.history = History()
+        self.history, self.cover = History(), Cover(ignore)
         self.hint = torch.zeros(1, 1, *_HINT_GRID, device=device)
-        self._ignore = None if ignore is None else upload(ignore, device)[None, None].float()
-        self._masks: tuple[Any, Tensor | None, Tensor] | None = None
+        self._scene: np.ndarray | None = None  # the thumbnail when it last moved
+        self._masks: tuple[Filling | None, tuple[int, ...], Tensor | None, Tensor] | None = None
 
-    def masks(self, frame_size: tuple[int, ...], input_size: tuple[int, ...]) -> tuple[Tensor | None, Tensor]:
-        """The ignored pixels of the frame, if any, and the valid ones of the network's input."""
-        if self._masks is None or self._masks[0] != (frame_size, input_size):
-            ignored, valid = None, self.hint.new_ones(1, 1, *input_size)
-            if self._ignore is not None:
-                ignored = F.interpolate(self._ignore, frame_size, mode="nearest-exact")[0, 0] > 0
-                valid -= F.adaptive_max_pool2d(self._ignore, (input_size[0], input_size[1]))
-            self._masks = ((frame_size, input_size), ignored, valid)
-        return self._masks[1:]
+    def masks(self, filling: Filling | None, input_size: tuple[int, ...]) -> tuple[Tensor | None, Tensor]:
+        """The covered pixels of the frame, if any, and the others of the network's input."""
+        if self._masks is None or self._masks[0] is not filling or self._masks[1] != input_size:
+            covered, visible = None, self.hint.new_ones(1, 1, *input_size)
+            if filling:
+                covered = upload(filling.covered, self.hint.device)
+                visible -= F.adaptive_max_pool2d(covered[None, None].float(), (input_size[0], input_size[1]))
+            self._masks = (filling, input_size, covered, visible)
+        return self._masks[2:]
 
-    def fault(self, look: Look) -> str:
-        """Note the frame, and say what makes it unfit, if anything."""
-        history = self.history
+    def note(self, look: Look, uncovered: Uncovered) -> Fault | None:
+        """Say what makes the frame unfit, if anything."""
+        history, before = self.history, self.cover.bands
         history.repeats = history.repeats + 1 if look.checksum == history.checksum else 0
         history.checksum = look.checksum
-        return look.fault or ("stuck" if history.repeats >= _STUCK_AFTER else "")
-
-    def familiar(self, look: Look) -> bool:
-        return bool(self.history.weather) and look.resembles(np.array(self.history.weather))
+        if look.fault is not Fault.BLIND:
+            moved = self._scene is None or not look.same_scene(self._scene)
+            self._scene = look.thumbnail if moved else self._scene
+            self.cover.note(uncovered, moved)
+        # A broken transfer leaves a flat tail, of another length each time. One that stays is a bonnet.
+        tail = uncovered.bands[1].depth
+        torn = before and tail > len(uncovered.frame) / 8 and abs(tail - before[1].depth) >= 8
+        return look.fault or (Fault.CORRUPT if torn else Fault.STUCK if history.repeats >= _STUCK_AFTER else None)
 
     def standing(self, look: Look) -> bool:
         return bool(self.history.thumbnail) and look.same_scene(np.array(self.history.thumbnail))
@@ -61,17 +62,8 @@ class Camera:
         self.hint = F.adaptive_avg_pool2d(entropy, _HINT_GRID)
 
     def learns_from(self, look: Look) -> None:
-        history = self.history
-        history.learned += 1
-        weather = np.array(history.weather or look.weather)
-        history.weather = (weather + (look.weather - weather) * max(0.05, 1 / history.learned)).tolist()
-        history.thumbnail, history.waited = look.thumbnail.tolist(), 0
-
-    def forget_weather(self) -> None:
-        self.history.weather, self.history.learned, self.history.unfamiliar = [], 0, 0
+        self.history.thumbnail, self.history.waited = look.thumbnail.tolist(), 0
 
     def reset(self) -> None:
-        self.history, self.hint = History(), torch.zeros_like(self.hint)
-
-    def values(self) -> dict[str, Any]:
-        return asdict(self.history)
+        self.history, self.hint, self._scene = History(), torch.zeros_like(self.hint), None
+        self.cover.forget()

@@ -38,4 +38,5 @@ class Snapshot:
     steps: int
     loss: float
     learning_rate: float
+    shifts: Mapping[str, float]  # by camera, of the weather that it last learned in
     counts: Mapping[str, int]

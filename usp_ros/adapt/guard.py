@@ -1,28 +1,31 @@
 """Judging learning steps without labels, and keeping a state to return to."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from usp_ros.adapt.bounds import GOOD_STRIDE, LONGEST_STRIDE
 from usp_ros.adapt.learned import Learned
 from usp_ros.adapt.method import Method
 from usp_ros.adapt.prediction import Sample
 from usp_ros.model.masks import resize
 from usp_ros.model.segmenter import Pause
 
-_LONGEST_STRIDE, _GOOD_STRIDE = 0.2, 0.07
-
 
 @dataclass(frozen=True)
 class Outcome:
     """What one learning step did."""
 
+    camera: str
     loss: float
     drift: float  # not finite if any weight is not
+    stride: float = 0.0  # how far it would have moved the output, unbounded
+    shift: float = 0.0
+    new_weather: bool = False
     collapsed: bool = False
-    stride: float = 0.0  # of a first step: how much of the class probabilities it moved
 
 
 @dataclass
@@ -30,25 +33,28 @@ class Record:
     age: int = 0  # steps since the candidate was taken
     calm: int = 0  # steps since the last rollback
     rolled_back: bool = False  # so a second failure goes to the source
-    fresh: bool = True  # no step has been taken from the candidate
     backoff: float = 1.0  # scales both rates after a failure, and recovers
     rate_limit: float = 1.0  # the network's learning rate, where this model has shown that it takes no more
+    pace: float = 1.0  # scales both rates so that a step has about the longest stride that may stand
 
 
 class Guard:
-    def __init__(self, method: Method) -> None:
-        self._method, self._trainer = method, method.trainer
-        self.record, initial = Record(), method.trainer.initial
-        self.good, self.candidate = (initial.clone() if method.settings.guard else Learned() for _ in range(2))
+    """Of one camera, or of all the cameras that learn into shared weights."""
+
+    def __init__(self, method: Method, cameras: Sequence[str]) -> None:
+        self._method, self._trainer, self.cameras = method, method.trainer, cameras
+        whole, self.record = method.trainer.initial, Record()
+        self.initial = whole.of(cameras[0]) if len(cameras) < len(method.cameras) else whole
+        self.good, self.candidate = (self.initial.clone() if method.settings.guard else Learned() for _ in range(2))
         source = method.network.checkpoint.weights
-        self._source_size = math.hypot(*(float(source[name].norm()) for name in initial.network)) or 1.0
+        self._source_size = math.hypot(*(float(source[name].norm()) for name in whole.network)) or 1.0
 
     @torch.no_grad()
     def drift(self) -> Tensor:
-        """The student's distance from the source, over the source's size. Prompts count only if not finite."""
+        """The student's distance from the source, over the source's size. The rest counts only if not finite."""
         student = self._trainer.student
-        gaps = [torch.dist(*pair) for pair in Learned(student.network).pairs(self._trainer.initial)]
-        gaps += [0 * prompt.sum() for prompt in student.prompts().tensors()]
+        gaps = [torch.dist(*pair) for pair in Learned(student.network).pairs(self.initial)]
+        gaps += [0 * tensor.sum() for tensor, _ in student.prompts().pairs(self.initial)]
         return torch.stack(gaps).norm() / self._source_size
 
     @torch.no_grad()
@@ -68,22 +74,12 @@ class Guard:
         # Disagreement alone proves nothing: in fog it is the gain.
         return float((adapted != source).float().mean()) > 0.3 and _variety(adapted) < 0.5 * _variety(source)
 
-    @torch.no_grad()
-    def probe(self, sample: Sample, pause: Pause) -> Tensor | None:
-        """The student's class probabilities, to compare before and after a first step; otherwise None.
-
-        Adam's first step moves every weight by the full rate, so it shows what that rate does to this model.
-        """
-        network, weights = self._method.network, self._trainer.student.network
-        if not (self._method.settings.guard and self.record.fresh and weights):
-            return None
-        return network.serving(network.lower(weights), pause)(network.normalise(sample.image)).logits.softmax(1)
-
     def rates(self) -> tuple[float, float]:
-        return self.record.backoff * self._network_rate(), self.record.backoff * self._method.settings.rates[1]
+        share = self.record.backoff * self.record.pace
+        return share * self._network_rate(), share * self._method.settings.rates[1]
 
     def _network_rate(self) -> float:
-        """Before the backoff."""
+        """Before the backoff and the pace."""
         return min(self._method.settings.rates[0], self.record.rate_limit)
 
     def objection(self, outcome: Outcome) -> str:
@@ -94,17 +90,15 @@ class Guard:
             return f"the weights drifted {outcome.drift:.1%} from the source"
         return "the classes collapsed" if outcome.collapsed else ""
 
-    def shorten_stride(self, outcome: Outcome) -> bool:
-        """If a first step went too far, take it back and lower the rate to fit."""
-        if outcome.stride <= _LONGEST_STRIDE:
-            return False
-        self.record.rate_limit = self._network_rate() * _GOOD_STRIDE / outcome.stride
-        self._trainer.restore(self.candidate)
-        return True
+    def set_pace(self, outcome: Outcome) -> bool:
+        """Returns whether the step went so far that none of it stood."""
+        if outcome.stride:
+            self.record.pace = min(1.0, self.record.pace * min(1.1, GOOD_STRIDE / outcome.stride))
+        return outcome.stride > LONGEST_STRIDE
 
     def passed(self) -> None:
         record, probation = self.record, self._method.settings.probation
-        record.age, record.calm, record.fresh = record.age + 1, record.calm + 1, False
+        record.age, record.calm = record.age + 1, record.calm + 1
         if record.age >= probation:
             self.good.copy_from(self.candidate)
             self.candidate.copy_from(self._trainer.served[0].learned)
@@ -120,7 +114,7 @@ class Guard:
         else:
             record.backoff /= 4
         again = record.rolled_back or not self.good.tensors()
-        self.return_to(self._trainer.initial if again else self.good)
+        self.return_to(self.initial if again else self.good)
         record.calm, record.rolled_back = 0, True
         return "the source" if again else "the last good state"
 
@@ -132,7 +126,14 @@ class Guard:
         self.candidate.copy_from(learned)
         if learned is not self.good:
             self.good.copy_from(learned)
-        self.record.age, self.record.fresh = 0, True
+        self.record.age = 0
+
+
+def guards(method: Method) -> dict[str, Guard]:
+    """By camera. Where nothing is shared, one camera's failure costs the others nothing."""
+    if method.trainer.initial.network or method.trainer.initial.prompt:
+        return dict.fromkeys(method.cameras, Guard(method, method.cameras))
+    return {camera: Guard(method, [camera]) for camera in method.cameras}
 
 
 def _variety(mask: Tensor) -> float:

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from usp_ros.model.masks import resize
+from usp_ros.model.masks import entropy, resize
 
 # How dear a change of the class mix is, against the distance that it explains.
 _MIX_PENALTY = 0.02
@@ -22,6 +22,15 @@ def consistency(logits: Tensor, teacher: Tensor, valid: Tensor, threshold: float
     confidence, label = teacher.max(1)
     weight = (confidence > threshold) * valid_at(valid, label.shape[1:])
     return (F.cross_entropy(resize(logits, label.shape[1:]), label, reduction="none") * weight).mean()
+
+
+def uncertainty(logits: Tensor, valid: Tensor) -> Tensor:
+    return (entropy(logits)[:, 0] * valid_at(valid, logits.shape[2:])).mean()
+
+
+def seen_enough(valid: Tensor) -> Tensor:
+    """From 0 to 1. The statistics of a few lit patches say little of the weather."""
+    return ((valid.mean() - 0.25) / 0.25).clamp(0, 1)
 
 
 def statistics(features: Tensor, classes: Tensor, valid: Tensor, floor: Tensor, class_axes: Tensor | None) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from usp_ros.adapt.learned import Learned
-from usp_ros.adapt.prediction import Sample, Segmented
+from usp_ros.adapt.prediction import Batch, Sample, Segmented, Step
 from usp_ros.adapt.trainer import Trainer
 from usp_ros.errors import ModelError
 from usp_ros.model.network import Network
@@ -27,12 +27,12 @@ class Method(ABC):
         """Say what is learned, and what of it serves masks. Raise a ModelError if the model will not do."""
 
     @abstractmethod
-    def predict(self, images: Tensor, cameras: Sequence[str], hints: Tensor) -> Segmented:
-        """Segment images in 0..1 with the served copies, and change nothing. `hints` is each camera's last entropy."""
+    def predict(self, batch: Batch) -> Segmented:
+        """Segment with the served copies, and change nothing."""
 
     @abstractmethod
-    def learn(self, sample: Sample, pause: Pause) -> Tensor:
-        """Take one step, and return its loss. If `pause` raises, leave no half of a step behind."""
+    def learn(self, sample: Sample, pause: Pause) -> Step:
+        """Take one step. If `pause` raises, leave no half of a step behind."""
 
     def segment(self, segmenter: Segmenter, images: Tensor) -> Tensor:
         return self.network.logits(segmenter, self.network.normalise(images))

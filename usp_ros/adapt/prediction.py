@@ -1,12 +1,32 @@
 """What passes between predicting, publishing and learning."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
 
+from usp_ros.adapt.cover import Uncovered
 from usp_ros.adapt.look import Look
+
+
+class Batch(NamedTuple):
+    """Frames of one size, for a method to segment."""
+
+    images: Tensor  # RGB in 0..1
+    cameras: Sequence[str]
+    hints: Tensor  # each camera's previous entropy
+    looks: Tensor  # each frame's `Look.weather`
+
+
+class Step(NamedTuple):
+    """A method's account of one learning step, in numbers that may still be on the device."""
+
+    loss: Tensor
+    stride: Tensor | None = None  # how far it would have moved the output, unbounded
+    shift: Tensor | None = None  # of its weather
+    new_weather: Tensor | None = None
 
 
 class Segmented(NamedTuple):
@@ -25,7 +45,8 @@ class Sample:
     image: Tensor  # (1, 3, height, width) in 0..1
     logits: Tensor
     hint: Tensor
-    valid: Tensor  # (1, 1, height, width): 0 under the camera's ignore mask, else 1
+    valid: Tensor  # (1, 1, height, width): 0 where no loss may read, else 1
+    look: Tensor
     revision: int  # of the weights that made the logits
 
 
@@ -35,6 +56,7 @@ class Prediction:
     mask: np.ndarray  # class ids at the camera's size
     mean_entropy: float
     look: Look
+    uncovered: Uncovered
     network_seconds: float
     frame: Tensor
     device_mask: Tensor

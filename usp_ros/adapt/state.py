@@ -13,15 +13,18 @@ from safetensors.torch import save_file
 from usp_ros.adapt.adapter import Adapter
 from usp_ros.adapt.camera import History
 from usp_ros.adapt.events import Kind
-from usp_ros.adapt.guard import Record
+from usp_ros.adapt.guard import Guard, Record
 from usp_ros.adapt.learned import Learned, copy_pairs
+from usp_ros.adapt.migration import from_version_1
+from usp_ros.adapt.trainer import Trainer
 from usp_ros.errors import DataError, StateError
 from usp_ros.files import staged
 from usp_ros.model.checkpoint import Checkpoint
 from usp_ros.model.device import synchronise
+from usp_ros.model.offsets import Offsets
 from usp_ros.model.segmenter import Weights
 
-FORMAT, VERSION = "usp_ros.state", 1
+FORMAT, VERSION = "usp_ros.state", 2
 
 
 @dataclass(frozen=True)
@@ -33,27 +36,28 @@ class State:
 def capture(adapter: Adapter) -> State:
     """The adapter's own tensors, not copies: write them before it learns again."""
     synchronise(adapter.network.device)
-    trainer, guard = adapter.trainer, adapter.guard
-    parts = {"student": trainer.student, "teacher": trainer.teacher, "guard.good": guard.good}
-    parts |= {"guard.candidate": guard.candidate} | {f"adam.{kind}": part for kind, part in trainer.moments.items()}
-    tensors = {f"{prefix}.{name}": tensor for prefix, part in parts.items() for name, tensor in _flat(part).items()}
-    tensors |= {f"memory.{name}": tensor for name, tensor in trainer.memory.items()}
-    tensors |= {f"hint.{name}": camera.hint for name, camera in adapter.cameras.items()}
     values = {
         "settings": asdict(adapter.settings),
-        "steps": trainer.steps,
+        "steps": adapter.trainer.steps,
         "revision": adapter.revision,
         "loss": adapter.loss,
         "counts": dict(adapter.counts),
-        "guard": asdict(guard.record),
-        "cameras": {name: camera.values() for name, camera in adapter.cameras.items()},
+        "guards": {name: asdict(guard.record) for name, guard in adapter.guards.items()},
+        "cameras": {name: asdict(camera.history) for name, camera in adapter.cameras.items()},
     }
-    return State(tensors, values)
+    return State(_tensors(adapter, adapter.trainer, adapter.guards), values)
 
 
-def student(state: State, checkpoint: Checkpoint) -> Weights:
-    """Those of the network's weights that were learned."""
-    return {name: state.tensors[key] for name in checkpoint.weights if (key := f"student.{name}") in state.tensors}
+def student(state: State, checkpoint: Checkpoint, camera: str | None = None) -> Weights:
+    """The network's learned weights. A camera's own are those of the weather that it last learned in."""
+    weights = {name: state.tensors[key] for name in checkpoint.weights if (key := f"student.{name}") in state.tensors}
+    cameras = list(state.values["cameras"])
+    offsets = {name: state.tensors.get(f"student.prompt.camera.{name}.offsets") for name in cameras}
+    if camera not in cameras and (camera or (len(cameras) > 1 and offsets[cameras[0]] is not None)):
+        raise StateError(f"the state has weights for the cameras {', '.join(cameras)}; choose one with --camera")
+    if (own := offsets[camera or cameras[0]]) is not None:
+        weights |= Offsets(checkpoint.weights, checkpoint.architecture.parts(checkpoint.weights).biases).added(own)
+    return weights
 
 
 def write(state: State, checkpoint: Checkpoint, path: Path) -> None:
@@ -85,7 +89,10 @@ def read(path: Path, checkpoint: Checkpoint, *, header_only: bool = False) -> St
                 raise StateError(f"{path} is damaged: its checksum does not match")
             if not all(tensor.isfinite().all() for tensor in tensors.values()):
                 raise StateError(f"{path} is damaged: it holds values that are not finite")
-            return State(tensors, json.loads(metadata["values"]))
+            values = json.loads(metadata["values"])
+            if int(metadata["version"]) == 1:
+                from_version_1(tensors, values)
+            return State(tensors, values)
     except (OSError, SafetensorError, KeyError, ValueError, TypeError) as error:
         raise StateError(f"{path} is damaged: {error}") from error
 
@@ -101,24 +108,42 @@ def check_fit(values: dict[str, Any], adapter: Adapter) -> None:
 
 def restore(adapter: Adapter, state: State) -> None:
     """Go on from `state`, or raise and change nothing."""
-    values, targets = state.values, capture(adapter).tensors
+    values, method, guards = state.values, adapter.method, adapter.guards
     check_fit(values, adapter)
+    if (learn := values["settings"].get("learn")) != vars(adapter.settings).get("learn"):
+        method, guards = adapter.build(learn)
+    targets = _tensors(adapter, method.trainer, guards)
     if {name: t.shape for name, t in targets.items()} != {name: t.shape for name, t in state.tensors.items()}:
         raise StateError("the state's tensors do not fit this method")
     copy_pairs((target, state.tensors[name]) for name, target in targets.items())
+    text = "loaded a saved state"
+    if method is not adapter.method:
+        adapter.install(method, guards)
+        text += f", which goes on with learn {learn} as it was saved"
     adapter.trainer.stage()
     adapter.trainer.publish()
     adapter.trainer.steps, adapter.loss, adapter.counts = values["steps"], values["loss"], Counter(values["counts"])
-    adapter.guard.record = Record(**values["guard"])
     for name, camera in adapter.cameras.items():
-        camera.history = History(**values["cameras"][name])
+        camera.history, guards[name].record = History(**values["cameras"][name]), Record(**values["guards"][name])
     adapter.revision = max(adapter.revision, values["revision"])
-    adapter.changed(Kind.LOAD, "loaded a saved state")
+    adapter.changed(Kind.LOAD, text)
+
+
+def _tensors(adapter: Adapter, trainer: Trainer, guards: dict[str, Guard]) -> Weights:
+    parts = [("student", trainer.student), ("teacher", trainer.teacher)]
+    parts += [(f"adam.{kind}", part) for kind, part in trainer.moments.items()]
+    for guard in guards.values():
+        parts += [("guard.good", guard.good), ("guard.candidate", guard.candidate)]
+    tensors = {f"{prefix}.{name}": tensor for prefix, part in parts for name, tensor in _flat(part).items()}
+    tensors |= {f"memory.{name}": tensor for name, tensor in trainer.memory.items()}
+    return tensors | {f"hint.{name}": camera.hint for name, camera in adapter.cameras.items()}
 
 
 def _flat(learned: Learned) -> Weights:
-    own = {f"camera.{camera}.{name}": t for camera, part in learned.cameras.items() for name, t in part.items()}
-    return learned.network | {f"prompt.{name}": tensor for name, tensor in (learned.prompt | own).items()}
+    flat = learned.network | {f"prompt.{name}": tensor for name, tensor in learned.prompt.items()}
+    for kind, part in (("prompt.camera", learned.cameras), ("weathers", learned.weathers)):
+        flat |= {f"{kind}.{camera}.{name}": tensor for camera, own in part.items() for name, tensor in own.items()}
+    return flat
 
 
 def _checksum(tensors: Weights, values: str) -> str:

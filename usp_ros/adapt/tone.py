@@ -1,6 +1,6 @@
-"""The real-time prompt: six photographic corrections, each with a learned strength.
+"""The real-time prompt: twelve photographic corrections, each with a learned strength.
 
-A strength is a constant, plus a multiple of the entropy, plus a multiple of the image row. Eighteen numbers learn
+A strength is a constant, plus a multiple of the entropy, plus a multiple of the image row. So few numbers learn
 within a few frames, and cannot paint an object into the scene.
 """
 
@@ -10,8 +10,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from usp_ros.model.masks import resize
 from usp_ros.model.network import Network
 from usp_ros.model.segmenter import Weights
+
+_COARSE = (18, 32)
+_TINT = 0.06  # colour is easily overdone, so it learns more slowly
 
 
 class TonePrompt:
@@ -19,25 +23,49 @@ class TonePrompt:
         self._std = network.std
 
     def initial(self, generator: torch.Generator) -> Weights:
-        return {"strengths": torch.zeros(6, 3)}
+        return {"strengths": torch.zeros(12, 3)}
 
     def __call__(self, weights: Weights, image: Tensor, entropy: Tensor) -> Tensor:
         """What to add to the normalised image."""
-        rows = torch.linspace(-0.3, 0.3, entropy.shape[2], device=image.device)[:, None]
+        rows = torch.linspace(-0.6, 0.6, entropy.shape[2], device=image.device)[:, None]
         constant, by_entropy, by_row = weights["strengths"].T[..., None, None]
         strengths = (constant + by_entropy * entropy / 2 + by_row * rows).split(1, dim=1)
-        despeckle, sharpen, dehaze, saturate, lift, expose = (_enlarge(each, image) for each in strengths)
+        despeckle, sharpen, dehaze, saturate, lift, expose, denoise, clarify = (
+            _enlarge(s, image) for s in strengths[:8]
+        )
 
         # Filters run on bytes, a quarter of the memory. An opening removes what is bright and thin: rain and snow.
         pixels = (255 * image).round_().short().byte()  # torch is slow from floats straight to bytes
         opened = _filter(_filter(pixels, torch.minimum), torch.maximum)
         blur = _filter(opened.short(), torch.add).sub_(opened, alpha=36)
         x = image.addcmul(despeckle, pixels - opened, value=-1 / 255).addcmul_(sharpen, blur, value=-2 / 36 / 255)
+        x = x.addcmul_(denoise, _filter(pixels.short(), torch.add).sub_(pixels, alpha=36), value=1 / 36 / 255)
         veil = (dehaze * _veil(pixels)).clamp(max=0.85)
         x = x.sub_(veil).div_(1 - veil)
-        x = x.lerp(x.mean(1, keepdim=True), -saturate)
+        gain, offset = _balance(x.detach(), *strengths[8:])
+        x = x.addcmul(x, _enlarge(gain - 1, image)).sub_(_enlarge(offset, image))
+        grey = x.mean(1, keepdim=True)
+        x = x.lerp(grey, -saturate).addcmul_(clarify, grey - _enlarge(_surroundings(grey.detach()), image), value=0.5)
         x = x.addcmul(lift, x.addcmul(x, x, value=-1)).mul_((expose / 2).exp())
         return x.clamp_(0, 1).sub_(image).div_(self._std)
+
+
+def _balance(image: Tensor, *strengths: Tensor) -> tuple[Tensor, Tensor]:
+    """Coarse maps of each channel's gain and offset, for levels, colour and local tone."""
+    levels, red, blue, even = (resize(each, _COARSE) for each in strengths)
+    samples = F.interpolate(image, (45, 80)).mean(1).flatten().sort().values
+    black, span = samples[36], (samples[-36] - samples[36]).clamp_min(0.1)
+    light = _surroundings(F.interpolate(image, (90, 160)).amax(1, keepdim=True)).clamp_min(0)
+    tint = _TINT * torch.cat([red, -(red + blue) / 2, blue], 1)
+    gain = (tint + even / 2 * (0.45 / (light + 0.05)).log()).exp()
+    # A straight line from the image to its stretched form. Bent, it would pass through white.
+    levels = levels.maximum(-0.5 * span)
+    return gain * (1 + levels * (1 / span - 1)), gain * levels * black / span
+
+
+def _surroundings(maps: Tensor) -> Tensor:
+    coarse = F.avg_pool2d(F.interpolate(maps, (5 * _COARSE[0], 5 * _COARSE[1])), 5)
+    return F.avg_pool2d(coarse, 3, 1, 1, count_include_pad=False)
 
 
 def _enlarge(maps: Tensor, image: Tensor) -> Tensor:

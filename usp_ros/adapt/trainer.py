@@ -1,5 +1,8 @@
 """The student, the teacher and the optimiser that the methods share, and the copies that serve masks."""
 
+from collections.abc import Collection
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -34,24 +37,36 @@ class Served:
 
 class Trainer:
     def __init__(
-        self, network: Network, initial: Learned, momentum: float = 0.9, teacher: Learned | None = None
+        self,
+        network: Network,
+        initial: Learned,
+        momentum: float = 0.9,
+        teacher: Learned | None = None,
+        as_network: Collection[str] = (),
     ) -> None:
-        """The student starts as `initial`, and the teacher has its own average of the tensors in `teacher`."""
+        """The student starts as `initial`, and the teacher has its own average of the tensors in `teacher`.
+
+        A camera's tensors learn at the prompt's rate, except those named in `as_network`.
+        """
         self._network, self.steps = network, 0
         self.initial = initial.map(lambda tensor: tensor.to(network.device))
-        self.student = self.initial.clone().map(Tensor.requires_grad_)
+        self.student = self.initial.clone()
         self.teacher = (teacher or Learned()).map(lambda tensor: tensor.to(network.device, copy=True))
         self.memory: Weights = {}  # a method's other state, which starts at zero
         self.served: list[Served] = []
         self._rates = [torch.zeros((), device=network.device) for _ in ("network", "prompt")]
-        parts = (Learned(self.student.network), self.student.prompts())
-        groups = [{"params": part.tensors(), "lr": rate} for part, rate in zip(parts, self._rates, strict=True)]
+        optimised = replace(self.student, weathers={}).map(Tensor.requires_grad_)
+        parts = ([*optimised.network.values()], [*optimised.prompt.values()])
+        for own in optimised.cameras.values():
+            for name, tensor in own.items():
+                parts[name not in as_network].append(tensor)
+        groups = [{"params": part, "lr": rate} for part, rate in zip(parts, self._rates, strict=True)]
         cuda = network.device.type == "cuda"
         self._optimiser = torch.optim.Adam(groups, betas=(momentum, 0.999), fused=True, capturable=cuda)
         self._scaler = torch.amp.GradScaler(network.device.type, 1024, enabled=network.precision == "fp16")
         # Made now rather than at the first step, so that the state always has the same tensors.
-        self.moments = {kind: self.initial.map(torch.zeros_like) for kind in ("exp_avg", "exp_avg_sq")}
-        self.moments["step"] = self.initial.map(lambda tensor: tensor.new_zeros(()))
+        self.moments = {kind: optimised.map(torch.zeros_like) for kind in ("exp_avg", "exp_avg_sq")}
+        self.moments["step"] = optimised.map(lambda tensor: tensor.new_zeros(()))
         for kind, moments in self.moments.items():
             for weight, moment in self.student.pairs(moments):
                 self._optimiser.state[weight][kind] = moment
@@ -82,10 +97,17 @@ class Trainer:
         """Set student and teacher to `learned`, forget the momentum that led away from it, and serve it."""
         self.student.copy_from(learned)
         self.teacher.copy_from(learned)
-        for tensor in (*self.memory.values(), *(t for each in self.moments.values() for t, _ in each.pairs(learned))):
+        self.forget_momentum(learned)
+        for tensor in self.memory.values():
             tensor.zero_()
         self.stage()
         self.publish()
+
+    def forget_momentum(self, part: Learned, kept: Tensor | None = None) -> None:
+        """Unless `kept` is true, which may be known only on the device."""
+        for moments in self.moments.values():
+            for moment, _ in moments.pairs(part):
+                moment.zero_() if kept is None else moment.mul_(kept)
 
     def stage(self) -> None:
         for served in self.served:

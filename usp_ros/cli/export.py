@@ -13,6 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("state", type=shared.path, metavar="STATE", help="A file from the node's save service.")
     parser.add_argument("out", type=shared.path, metavar="OUT", help="The checkpoint's folder, which must not exist.")
     parser.add_argument("--model", default=DEFAULT_MODEL, help="The state's source checkpoint. Default: %(default)s.")
+    parser.add_argument("--camera", help="Whose biases to take, from a light state of several cameras.")
 
 
 def run(options: argparse.Namespace) -> None:
@@ -22,5 +23,5 @@ def run(options: argparse.Namespace) -> None:
 
     with staged(options.out) as draft:
         checkpoint = load_checkpoint(options.model)
-        checkpoint.export(draft, state.student(state.read(options.state, checkpoint), checkpoint))
+        checkpoint.export(draft, state.student(state.read(options.state, checkpoint), checkpoint, options.camera))
     print(f"wrote {options.out}")

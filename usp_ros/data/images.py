@@ -71,6 +71,21 @@ def rgb_of(image: Image.Image) -> np.ndarray:
     return np.array(image.convert("RGB"))
 
 
+def read_ignore_mask(path: Path) -> np.ndarray:
+    """True where the image is white, or is 1 if that is its highest value, or is painted on a transparent ground."""
+    with _named(path), _opened(path) as image:
+        upright = ImageOps.exif_transpose(image)
+        wide = upright.mode.startswith(("I", "F"))
+        pixels = np.array(upright if wide else upright.convert("RGBA"))
+        levels = pixels if wide else pixels[..., :3].max(2)
+        if not wide and (alpha := pixels[..., 3]).min() < alpha.max():
+            painted = alpha > alpha.max() / 2
+            # Paint of one colour, black too, marks the pixels. Black and white paint is a mask in its own right.
+            return painted & (levels > 127) if np.ptp(levels[painted]) > 127 else painted
+        # In a dark JPEG, a few levels are the codec's and no mark.
+        return levels > max(levels.max() / 2, 16 * (image.format == "JPEG"))
+
+
 def read_ids(path: Path) -> np.ndarray:
     """Class ids from a grey or palette image."""
     with _named(path), _opened(path) as image:

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -10,6 +11,7 @@ from usp_ros.model.checkpoint import Checkpoint
 from usp_ros.model.device import PRECISIONS, choose_device, choose_precision
 from usp_ros.model.graphs import Capture, Graphs, cuda_graph
 from usp_ros.model.kernels import Kernels, OneDnnKernels
+from usp_ros.model.offsets import Offsets
 from usp_ros.model.segmenter import Pause, Segmenter, Weights, probe, relative_error
 
 _log = logging.getLogger(__name__)
@@ -25,14 +27,25 @@ class Network:
         self.weights = {name: tensor.to(self.device) for name, tensor in checkpoint.weights.items()}
         self.mean, self.std = (tensor.to(self.device) for tensor in checkpoint.normalisation)
         self._lowered = self.lower(self.weights)
+        self.offsets = Offsets(self.weights, self.parts.biases)
         self.source = self._checked_source()
         self.capture: Capture | None = cuda_graph if self.device.type == "cuda" else None
         self.graphs = Graphs("predict", self.capture)
 
-    def logits(self, segmenter: Segmenter, images: Tensor) -> Tensor:
+    def logits(self, segmenter: Segmenter, images: Tensor, *offsets: Tensor) -> Tensor:
         """The predicting thread's pass over normalised images; on CUDA, a graph."""
+
+        def forward(batch: Tensor, offsets: Tensor | None = None) -> tuple[Tensor]:
+            return (self.offset(segmenter, offsets)(batch).logits,)
+
         # The graph's entry keeps the segmenter's weights alive, and with them their addresses.
-        return self.graphs.run(segmenter, lambda batch: (segmenter(batch).logits,), images)[0]
+        return self.graphs.run(segmenter, forward, images, *offsets)[0]
+
+    def offset(self, segmenter: Segmenter, offsets: Tensor | None) -> Segmenter:
+        if offsets is None:
+            return segmenter
+        biases = self.offsets.added(offsets, segmenter.weights[self.offsets.names[0]].dtype)
+        return replace(segmenter, weights=segmenter.weights | biases)
 
     def normalise(self, images: Tensor) -> Tensor:
         return (images - self.mean) / self.std

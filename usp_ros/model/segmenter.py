@@ -25,6 +25,7 @@ class Parts(NamedTuple):
 
     first: list[str]  # the layer that reads the image
     norms: list[str]  # the scales and shifts of the normalisation layers
+    biases: list[str]  # those shifts, in the later half of the encoder
     encoder: list[str]
     head: list[str]
 
@@ -63,9 +64,12 @@ class Architecture(ABC):
     def parts(self, weights: Weights) -> Parts:
         names = [name for name in weights if ".running_" not in name]
         first = next(name for name in names if weights[name].ndim == 4).rpartition(".")[0]
+        norms = [name for name in names if "norm" in name.rpartition(".")[0]]
+        biases = [name for name in norms if name.endswith(".bias") and not name.startswith("head.")]
         return Parts(
             first=[name for name in names if name.startswith(f"{first}.")],
-            norms=[name for name in names if "norm" in name.rpartition(".")[0]],
+            norms=norms,
+            biases=biases[len(biases) // 2 :],
             encoder=[name for name in names if not name.startswith("head.")],
             head=[name for name in names if name.startswith("head.")],
         )

@@ -108,6 +108,7 @@ class Health:
             "bad frames": counts["bad"],
             "lost frames": counts["lost"],
             "learning share": recent["learned"] / max(1, recent["masks"]),
+            "shift": self._worker.snapshot.shifts[name],
             "mean entropy": tally.status.mean_entropy if tally.status else 0.0,
             "disagreement": tally.status.disagreement if tally.status else 0.0,
         }

@@ -17,7 +17,7 @@ from rclpy.lifecycle import LifecycleNode, LifecycleState, TransitionCallbackRet
 
 from usp_ros.adapt import state
 from usp_ros.adapt.adapter import Adapter, load_network
-from usp_ros.data.images import read_image
+from usp_ros.data.images import read_ignore_mask
 from usp_ros.errors import StateError, UspError
 from usp_ros.node import diagnostics
 from usp_ros.node.camera_input import CameraInput
@@ -98,7 +98,7 @@ class UspNode(LifecycleNode):
         self.parameters.sync()
         chosen = self.parameters.current
         ignore = {
-            name: read_image(Path(camera.ignore_mask).expanduser()).max(2) > 127
+            name: read_ignore_mask(Path(camera.ignore_mask).expanduser())
             for name, camera in chosen.cameras.items()
             if camera.ignore_mask
         }

@@ -105,11 +105,7 @@ class Outputs:
 
     def send_rest(self, arrival: Arrival, prediction: Prediction, decision: Decision) -> None:
         camera, tally, reason = arrival.camera, self.tallies[arrival.camera], decision.distrust
-        if (
-            prediction.look.fault == "black"
-            and has_16_bit_words(arrival.message)
-            and self.cameras[camera].bit_depth > 10
-        ):
+        if prediction.look.dark and has_16_bit_words(arrival.message) and self.cameras[camera].bit_depth > 10:
             reason += f"; if the camera puts 10 or 12 bits in 16-bit words, set {camera}.bit_depth"
             _log.warning("%s: %s", camera, reason, extra={"kind": (camera, "bit depth")})
         tally.counts.update(masks=1, learned=decision.sample is not None, shed=decision.shed)

@@ -127,7 +127,7 @@ class Worker:
         self.learner.collect()
         for arrival, prediction in pairs:
             decision = self.adapter.observe(prediction)
-            idle = self.learner.abandon() if decision.remedy else False
+            idle = self.learner.abandon() if decision.roll_back else False
             decision = self.adapter.apply(prediction, decision, idle=idle, room=self.learner.has_room(arrival.camera))
             if decision.sample:
                 self.learner.add(decision.sample)

@@ -1,14 +1,12 @@
 """CoTTA (Wang et al., 2022): a mean teacher over augmented views, and random returns to the source weights."""
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 
 from usp_ros.adapt import losses, views
 from usp_ros.adapt.learned import Learned
 from usp_ros.adapt.method import Method
-from usp_ros.adapt.prediction import Sample, Segmented
+from usp_ros.adapt.prediction import Batch, Sample, Segmented, Step
 from usp_ros.adapt.trainer import Trainer
 from usp_ros.model.masks import resize
 from usp_ros.model.segmenter import Pause
@@ -29,11 +27,11 @@ class Cotta(Method):
     def prompts(self) -> Learned:
         return Learned()
 
-    def predict(self, images: Tensor, cameras: Sequence[str], hints: Tensor) -> Segmented:
-        return Segmented(self.teacher_logits(images, images), hints)
+    def predict(self, batch: Batch) -> Segmented:
+        return Segmented(self.teacher_logits(batch.images, batch.images), batch.hints)
 
-    def learn(self, sample: Sample, pause: Pause) -> Tensor:
-        return self.imitate(sample, sample.image, pause)
+    def learn(self, sample: Sample, pause: Pause) -> Step:
+        return Step(self.imitate(sample, sample.image, pause))
 
     def teacher_logits(self, plain: Tensor, prompted: Tensor) -> Tensor:
         """The teacher's plain view where the source is confident, and its views' mean elsewhere."""

@@ -3,16 +3,13 @@
 The paper classifies. Here the tokens are extra keys and values, and the bank holds single pixels.
 """
 
-from collections.abc import Sequence
-
 import torch
 import torch.nn.functional as F
-from torch import Tensor
 
 from usp_ros.adapt import losses, views
 from usp_ros.adapt.learned import Learned
 from usp_ros.adapt.method import Method
-from usp_ros.adapt.prediction import Sample, Segmented
+from usp_ros.adapt.prediction import Batch, Sample, Segmented, Step
 from usp_ros.adapt.trainer import Trainer
 from usp_ros.model.segmenter import Pause
 from usp_ros.settings import JITTERS, DeptSettings
@@ -37,11 +34,11 @@ class Dept(Method):
         self._served = trainer.serve(trainer.student)
         return trainer
 
-    def predict(self, images: Tensor, cameras: Sequence[str], hints: Tensor) -> Segmented:
-        output = self._served.segmenter(self.network.normalise(images), [*self._served.copy.prompt.values()])
-        return Segmented(output.logits, hints)
+    def predict(self, batch: Batch) -> Segmented:
+        output = self._served.segmenter(self.network.normalise(batch.images), [*self._served.copy.prompt.values()])
+        return Segmented(output.logits, batch.hints)
 
-    def learn(self, sample: Sample, pause: Pause) -> Tensor:
+    def learn(self, sample: Sample, pause: Pause) -> Step:
         network, trainer, generator = self.network, self.trainer, self.generator(self.trainer.steps)
         teacher = network.serving(network.lower(trainer.teacher.network), pause)
         logits, features = teacher(network.normalise(sample.image), [*trainer.teacher.prompt.values()])
@@ -60,4 +57,4 @@ class Dept(Method):
         start = trainer.steps * _PER_FRAME % _BANK
         trainer.memory["features"][start : start + _PER_FRAME] = keys[picked] * usable
         trainer.memory["classes"][start : start + _PER_FRAME] = own[picked] * usable
-        return loss
+        return Step(loss)

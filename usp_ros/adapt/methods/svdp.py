@@ -1,14 +1,12 @@
 """SVDP (Yang et al., 2024): CoTTA, with a learned colour offset on the most uncertain pixels."""
 
-from collections.abc import Sequence
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from usp_ros.adapt.learned import Learned
 from usp_ros.adapt.methods.cotta import Cotta
-from usp_ros.adapt.prediction import Sample, Segmented
+from usp_ros.adapt.prediction import Batch, Sample, Segmented, Step
 from usp_ros.model.masks import resize
 from usp_ros.model.segmenter import Pause
 from usp_ros.settings import SvdpSettings
@@ -24,19 +22,21 @@ class Svdp(Cotta):
         self.require_features()
         return Learned(cameras={camera: {"offsets": torch.zeros(1, 3, *_GRID)} for camera in self.cameras})
 
-    def predict(self, images: Tensor, cameras: Sequence[str], hints: Tensor) -> Segmented:
-        uncertainty = self._uncertainty(images)
-        offsets = torch.cat([self._served.copy.cameras[camera]["offsets"] for camera in cameras])
-        prompt = sparse(offsets, uncertainty, images.shape[2:])
-        return Segmented(self.teacher_logits(images, images + prompt * self.network.std), uncertainty, prompt)
+    def predict(self, batch: Batch) -> Segmented:
+        uncertainty = self._uncertainty(batch.images)
+        offsets = torch.cat([self._served.copy.cameras[camera]["offsets"] for camera in batch.cameras])
+        prompt = sparse(offsets, uncertainty, batch.images.shape[2:])
+        return Segmented(
+            self.teacher_logits(batch.images, batch.images + prompt * self.network.std), uncertainty, prompt
+        )
 
-    def learn(self, sample: Sample, pause: Pause) -> Tensor:
+    def learn(self, sample: Sample, pause: Pause) -> Step:
         offsets = self.trainer.student.cameras[sample.camera]["offsets"]
         before = offsets.detach().clone()
         prompt = sparse(offsets, sample.hint, sample.image.shape[2:])
         loss = self.imitate(sample, sample.image + prompt * self.network.std, pause)
         offsets.detach().lerp_(before, 0.999 - 0.1 * sample.hint.mean())
-        return loss
+        return Step(loss)
 
     def _uncertainty(self, images: Tensor) -> Tensor:
         """The variance over passes with dropout. That acts only in the head, so the rest runs once."""

@@ -3,15 +3,10 @@
 BatchNorm keeps the source's statistics, as in the segmentation benchmark. The paper takes each batch's.
 """
 
-from collections.abc import Sequence
-
-from torch import Tensor
-
-from usp_ros.adapt.losses import valid_at
+from usp_ros.adapt.losses import uncertainty
 from usp_ros.adapt.method import Method
-from usp_ros.adapt.prediction import Sample, Segmented
+from usp_ros.adapt.prediction import Batch, Sample, Segmented, Step
 from usp_ros.adapt.trainer import Trainer
-from usp_ros.model.masks import entropy
 from usp_ros.model.segmenter import Pause
 from usp_ros.settings import TentSettings
 
@@ -25,11 +20,11 @@ class Tent(Method):
         self._served = trainer.serve(trainer.student)
         return trainer
 
-    def predict(self, images: Tensor, cameras: Sequence[str], hints: Tensor) -> Segmented:
-        return Segmented(self.segment(self._served.segmenter, images), hints)
+    def predict(self, batch: Batch) -> Segmented:
+        return Segmented(self.segment(self._served.segmenter, batch.images), batch.hints)
 
-    def learn(self, sample: Sample, pause: Pause) -> Tensor:
+    def learn(self, sample: Sample, pause: Pause) -> Step:
         logits = self.network.differentiable(self.trainer.student.network, pause)(
             self.network.normalise(sample.image)
         ).logits
-        return self.trainer.descend((entropy(logits)[:, 0] * valid_at(sample.valid, logits.shape[2:])).mean())
+        return Step(self.trainer.descend(uncertainty(logits, sample.valid)))

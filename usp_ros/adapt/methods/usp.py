@@ -1,20 +1,21 @@
 """Uncertainty-based self-prompting (Wang et al., 2024). The presets differ only in their settings."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from contextlib import suppress
 
 import torch
 from torch import Tensor
 
-from usp_ros.adapt import losses, views
+from usp_ros.adapt import bounds, losses, views, weathers
 from usp_ros.adapt.learned import Learned
 from usp_ros.adapt.method import Method
-from usp_ros.adapt.prediction import Sample, Segmented
+from usp_ros.adapt.prediction import Batch, Sample, Segmented, Step
 from usp_ros.adapt.prompt import ConvPrompt, drop
 from usp_ros.adapt.tone import TonePrompt
 from usp_ros.adapt.trainer import Trainer
 from usp_ros.errors import Interrupted, out_of_memory
 from usp_ros.model.masks import entropy
-from usp_ros.model.segmenter import Pause
+from usp_ros.model.segmenter import Output, Pause, Segmenter
 from usp_ros.settings import UspSettings
 
 
@@ -22,61 +23,140 @@ class Usp(Method):
     settings: UspSettings
 
     def prepare(self) -> Trainer:
-        settings = self.settings
+        settings, network = self.settings, self.network
         self.prompt: TonePrompt | ConvPrompt | None = None
         if settings.prompt == "tone":
-            self.prompt = TonePrompt(self.network)
+            self.prompt = TonePrompt(network)
         elif settings.prompt != "none":
-            self.prompt = ConvPrompt(self.network, settings.prompt, settings.prompt_zero_start)
+            self.prompt = ConvPrompt(network, settings.prompt, settings.prompt_zero_start)
         if settings.statistics_weight:
             self.require_features("method usp with statistics_weight 0, ")
-            self._variance_floor, self._class_axes = self.network.variance_floor(), None
-            if settings.class_matching:
-                self._class_axes = losses.classifier_axes(self.network.classifier()).to(self.network.device)
-        start = self.prompt.initial(self.generator(0)) if self.prompt else {}
-        every = self.weights(self.network.parts.encoder + self.network.parts.head)
-        initial = every | Learned(cameras=dict.fromkeys(self.cameras, start))
-        trainer = Trainer(self.network, initial, settings.adam_beta1, teacher=every)
+        self._measures = network.architecture.batch_norm_eps is not None
+        if self._measures:
+            self._variance_floor = network.variance_floor()
+            self._class_axes = losses.classifier_axes(network.classifier()).to(network.device)
+
+        light = settings.learn == "light"
+        shared = self.weights([] if light else network.parts.encoder + network.parts.head)
+        own = self.prompt.initial(self.generator(0)) if self.prompt else {}
+        own |= {"offsets": torch.zeros(network.offsets.count)} if light and network.offsets.count else {}
+        memory = weathers.empty(own)
+        initial = Learned(shared.network, {}, dict.fromkeys(self.cameras, own), dict.fromkeys(self.cameras, memory))
+        trainer = Trainer(network, initial, settings.adam_beta1, teacher=shared, as_network=["offsets"])
         # With one pass the teacher's mask is the published one, so that it can be the pseudo-label too.
         self._served = trainer.serve(trainer.student | trainer.teacher if settings.one_pass else trainer.student)
         self._hinter = trainer.serve(trainer.teacher) if self.prompt and not settings.one_pass else None
         self.capturable = settings.one_pass and settings.prompt_keep == 1
         return trainer
 
-    def predict(self, images: Tensor, cameras: Sequence[str], hints: Tensor) -> Segmented:
-        if self.prompt is None:
-            return Segmented(self.segment(self._served.segmenter, images), hints)
+    def predict(self, batch: Batch) -> Segmented:
+        images, cameras, hints, looks = batch
         if self._hinter:
             hints = entropy(self.segment(self._hinter.segmenter, images))
-        prompts = torch.cat(
-            [
-                self.prompt(self._served.copy.cameras[camera], image[None], hint[None])
-                for camera, image, hint in zip(cameras, images, hints, strict=True)
-            ]
-        )
-        logits = self.network.logits(self._served.segmenter, self.network.normalise(images) + prompts)
-        return Segmented(logits, hints, prompts)
+        hints = hints if self.settings.prompt_entropy else torch.zeros_like(hints)
+        owns = [self._weathers(self._served.copy, camera).recall(looks[n]) for n, camera in enumerate(cameras)]
+        inputs, prompts = self.network.normalise(images), None
+        if self.prompt:
+            prompts = torch.cat([self.prompt(own, images[n, None], hints[n, None]) for n, own in enumerate(owns)])
+            inputs = inputs + prompts
+        if "offsets" not in owns[0]:
+            return Segmented(self.network.logits(self._served.segmenter, inputs), hints, prompts)
+        each = [self.network.logits(self.network.source, inputs[n, None], own["offsets"]) for n, own in enumerate(owns)]
+        return Segmented(torch.cat(each), hints, prompts)
 
-    def learn(self, sample: Sample, pause: Pause) -> Tensor:
+    def learn(self, sample: Sample, pause: Pause) -> Step:
+        trainer, camera = self.trainer, sample.camera
+        memory, own = (
+            self._weathers(trainer.student, camera),
+            Learned(cameras={camera: trainer.student.cameras[camera]}),
+        )
+        visit, network = memory.visit(sample.look), Learned(trainer.student.network)
+        own.copy_from(Learned(cameras={camera: visit.own}))
+        trainer.forget_momentum(own, kept=visit.continued)
+        stride = shift = sample.look.new_zeros(())
+        if self.settings.guard:
+            source, shift = self._source(sample, pause)
+            shift = memory.shift(visit, shift)
+            loss, stride = self._bounded_step(sample, pause, network | own, source, (visit.shift, shift))
+        else:
+            loss, _ = self._step(sample, pause)
+        changed = visit.new & memory.held["frames"].any()
+        if self.settings.weather_reset:  # shared weights have no memory, so they start again
+            network.move_towards(trainer.initial, changed.float())
+        trainer.update_teacher(self.settings.teacher_momentum)
+        memory.store(visit, sample.look, shift, own.cameras[camera])
+        return Step(loss, stride, shift, changed)
+
+    def _bounded_step(
+        self, sample: Sample, pause: Pause, student: Learned, source: Tensor, shifts: tuple[Tensor, Tensor]
+    ) -> tuple[Tensor, Tensor]:
+        """Returns the loss, and how far the step would have moved the output."""
+        former, shift = shifts
+        reach, initial = bounds.reach(shift) * losses.seen_enough(sample.valid), self.trainer.initial
+        if reach.is_cpu and reach == 0:  # on a GPU, the step is cheaper than the question
+            student.copy_from(initial)
+            return shift, torch.zeros_like(shift)
+        before = student.clone()
+        loss, first = self._step(sample, pause, (before, bounds.effort(shift)))
+        try:
+            with torch.no_grad():
+                after = self._forward(sample, self._fresh(pause)).logits
+        except Exception:  # out of memory, and a step that cannot be measured cannot stand
+            student.copy_from(before)
+            raise
+        stride = bounds.moved(after, first)
+        kept = bounds.step_kept(stride, reach)
+        student.move_towards(before, 1 - kept)
+        distance = bounds.moved(first, source).lerp(bounds.moved(after, source), kept)
+        student.move_towards(initial, 1 - bounds.change_kept(distance, reach).minimum(bounds.eased(shift, former)))
+        return loss, stride
+
+    def _step(self, sample: Sample, pause: Pause, effort: tuple[Learned, Tensor] | None = None) -> tuple[Tensor, Tensor]:
+        """Move the student. Returns the loss, and its logits from before."""
         settings, trainer, generator = self.settings, self.trainer, self.generator(self.trainer.steps)
-        prompt = trainer.student.of(sample.camera)
+        own = dict(trainer.student.cameras[sample.camera])
+        offsets = {name: own.pop(name) for name in {"offsets"} & own.keys()}
+        prompt = Learned(cameras={sample.camera: own})
         before, steps = prompt.clone(), []
         try:
             for label in self._pseudo_labels(sample, generator, pause):
-                steps.append(trainer.descend(self._loss(sample, label, generator, pause)))
+                output = self._forward(sample, self.network.differentiable(trainer.student.network, pause), generator)
+                steps.append((trainer.descend(self._loss(sample, output, label)), output.logits.detach()))
         except Exception as error:
             # With a loss for each view, the views so far have moved the student. They then make a whole step.
             if not steps or not (isinstance(error, Interrupted) or out_of_memory(error)):
                 raise
 
-        Learned(trainer.student.network).move_towards(trainer.initial, settings.source_pull)
-        trainer.update_teacher(settings.teacher_momentum)
+        if effort:
+            trainer.student.move_towards(effort[0], 1 - effort[1])
+        weights = Learned(trainer.student.network, cameras={sample.camera: offsets})
+        weights.move_towards(trainer.initial, settings.source_pull)
         if settings.prompt_pace:
-            kept = 1 - settings.prompt_pace * sample.hint.mean()  # Eq. 8
-            for tensor, old in prompt.pairs(before):
-                tensor.detach().lerp_(old, kept)  # Eq. 7
+            prompt.move_towards(before, 1 - settings.prompt_pace * sample.hint.mean())  # Eq. 7 and 8
         prompt.move_towards(trainer.initial, settings.prompt_pull)
-        return torch.stack(steps).mean()
+        return torch.stack([loss for loss, _ in steps]).mean(), steps[0][1]
+
+    def _forward(self, sample: Sample, segmenter: Segmenter, dropout: torch.Generator | None = None) -> Output:
+        """With the student's prompt and offsets."""
+        settings, own = self.settings, self.trainer.student.cameras[sample.camera]
+        image = self.network.normalise(sample.image)
+        if self.prompt:
+            prompt = self.prompt(own, sample.image, sample.hint)
+            if dropout and settings.prompt_keep < 1:
+                draws = torch.rand(image.shape[2:], generator=dropout).to(image.device)
+                prompt = drop(prompt, draws, settings.prompt_keep, settings.prompt_threshold)
+            image = image + prompt  # Eq. 5
+        return self.network.offset(segmenter, own.get("offsets"))(image)
+
+    def _fresh(self, pause: Pause) -> Segmenter:
+        """The student just after its step, which waits at its pauses but can no longer be ended there."""
+
+        def wait() -> None:
+            with suppress(Interrupted):
+                assert pause is not None
+                pause()
+
+        return self.network.serving(self.network.lower(self.trainer.student.network), pause and wait)
 
     def _pseudo_labels(self, sample: Sample, generator: torch.Generator, pause: Pause) -> Iterator[Tensor]:
         if self.settings.one_pass:
@@ -89,21 +169,28 @@ class Usp(Method):
         each = views.view_probabilities(segment, sample.image, self.settings.scales)
         return each if self.settings.loss_per_view else iter([views.mean(each)])
 
-    def _loss(self, sample: Sample, teacher: Tensor, generator: torch.Generator, pause: Pause) -> Tensor:
-        settings, image = self.settings, self.network.normalise(sample.image)
-        if self.prompt:
-            prompt = self.prompt(self.trainer.student.cameras[sample.camera], sample.image, sample.hint)
-            if settings.prompt_keep < 1:
-                draws = torch.rand(image.shape[2:], generator=generator).to(image.device)
-                prompt = drop(prompt, draws, settings.prompt_keep, settings.prompt_threshold)
-            image = image + prompt  # Eq. 5
-        logits, features = self.network.differentiable(self.trainer.student.network, pause)(image)
-        loss = settings.consistency_weight * losses.consistency(
-            logits, teacher, sample.valid, settings.confidence_threshold
-        )
+    def _loss(self, sample: Sample, output: Output, teacher: Tensor) -> Tensor:
+        settings, logits = self.settings, output.logits
+        loss = settings.entropy_weight * losses.uncertainty(logits, sample.valid)
+        if settings.consistency_weight:
+            against = losses.consistency(logits, teacher, sample.valid, settings.confidence_threshold)
+            loss = loss + settings.consistency_weight * against
         if settings.statistics_weight:
-            assert features is not None
-            loss = loss + settings.statistics_weight * losses.statistics(
-                features, logits.detach().softmax(1), sample.valid, self._variance_floor, self._class_axes
-            )
+            loss = loss + settings.statistics_weight * self._statistics(output, sample, settings.class_matching)
         return loss
+
+    @torch.no_grad()
+    def _source(self, sample: Sample, pause: Pause) -> tuple[Tensor, Tensor]:
+        """The source's logits, and how far its features are from those of its training data."""
+        output = self.network.serving({}, pause)(self.network.normalise(sample.image))
+        unknown = sample.look.new_full((), bounds.UNKNOWN_SHIFT)
+        return output.logits, self._statistics(output, sample, class_matching=True) if self._measures else unknown
+
+    def _statistics(self, output: Output, sample: Sample, class_matching: bool) -> Tensor:
+        assert output.features is not None
+        classes, axes = output.logits.detach().softmax(1), self._class_axes if class_matching else None
+        return losses.statistics(output.features, classes, sample.valid, self._variance_floor, axes)
+
+    def _weathers(self, learned: Learned, camera: str) -> weathers.Weathers:
+        start = self.trainer.initial.cameras[camera]
+        return weathers.Weathers(learned.weathers[camera], start, apart=self.settings.weather_reset)

@@ -3,8 +3,6 @@
 The paper classifies. The patches' size and places, and the measure of importance, are ours.
 """
 
-from collections.abc import Sequence
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -12,7 +10,7 @@ from torch import Tensor
 from usp_ros.adapt import losses, views
 from usp_ros.adapt.learned import Learned
 from usp_ros.adapt.method import Method
-from usp_ros.adapt.prediction import Sample, Segmented
+from usp_ros.adapt.prediction import Batch, Sample, Segmented, Step
 from usp_ros.adapt.trainer import Trainer
 from usp_ros.model.segmenter import Pause
 from usp_ros.settings import JITTERS, VdpSettings
@@ -31,12 +29,12 @@ class Vdp(Method):
         self._served = trainer.serve(trainer.teacher)
         return trainer
 
-    def predict(self, images: Tensor, cameras: Sequence[str], hints: Tensor) -> Segmented:
-        prompts = torch.cat([_place(self._served.copy, camera, images.shape[2:]) for camera in cameras])
-        logits = self.network.logits(self.network.source, self.network.normalise(images) + prompts)
-        return Segmented(logits, hints, prompts)
+    def predict(self, batch: Batch) -> Segmented:
+        prompts = torch.cat([_place(self._served.copy, camera, batch.images.shape[2:]) for camera in batch.cameras])
+        logits = self.network.logits(self.network.source, self.network.normalise(batch.images) + prompts)
+        return Segmented(logits, batch.hints, prompts)
 
-    def learn(self, sample: Sample, pause: Pause) -> Tensor:
+    def learn(self, sample: Sample, pause: Pause) -> Step:
         view = self.network.normalise(views.jitter(sample.image, JITTERS, self.generator(self.trainer.steps)))
         logits = self.network.differentiable({}, pause)(
             view + _place(self.trainer.student, sample.camera, view.shape[2:])
@@ -51,7 +49,7 @@ class Vdp(Method):
         # An entry matters by how far the loss has moved it.
         importance.lerp_((shared.detach() - before).square(), 0.01)
         self.trainer.update_teacher(self.settings.teacher_momentum)
-        return loss
+        return Step(loss)
 
 
 def _place(learned: Learned, camera: str, size: tuple[int, ...]) -> Tensor:
