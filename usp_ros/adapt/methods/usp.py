@@ -77,9 +77,12 @@ class Usp(Method):
         if self.settings.guard:
             source, shift = self._source(sample, pause)
             shift = memory.shift(visit, shift)
-            loss, stride = self._bounded_step(sample, pause, network | own, source, (visit.shift, shift))
+            loss, stride = self._bounded_step(sample, pause, network | own, source, shift)
+            (network | own).move_towards(trainer.initial, 1 - bounds.eased(shift, visit.shift))
         else:
-            loss, _ = self._step(sample, pause)
+            before = own.clone()
+            loss, _ = self._descend(sample, pause)
+            self._hold_back(sample, before)
         changed = visit.new & memory.held["frames"].any()
         if self.settings.weather_reset:  # shared weights have no memory, so they start again
             network.move_towards(trainer.initial, changed.float())
@@ -88,16 +91,17 @@ class Usp(Method):
         return Step(loss, stride, shift, changed)
 
     def _bounded_step(
-        self, sample: Sample, pause: Pause, student: Learned, source: Tensor, shifts: tuple[Tensor, Tensor]
+        self, sample: Sample, pause: Pause, student: Learned, source: Tensor, shift: Tensor
     ) -> tuple[Tensor, Tensor]:
         """Returns the loss, and how far the step would have moved the output."""
-        former, shift = shifts
-        reach, initial = bounds.reach(shift) * losses.seen_enough(sample.valid), self.trainer.initial
+        reach = bounds.reach(shift) * losses.seen_enough(sample.valid)
         if reach.is_cpu and reach == 0:  # on a GPU, the step is cheaper than the question
-            student.copy_from(initial)
+            student.copy_from(self.trainer.initial)
             return shift, torch.zeros_like(shift)
         before = student.clone()
-        loss, first = self._step(sample, pause, (before, bounds.effort(shift)))
+        loss, first = self._descend(sample, pause)
+        student.move_towards(before, 1 - bounds.effort(shift))
+        self._hold_back(sample, before)
         try:
             with torch.no_grad():
                 after = self._forward(sample, self._fresh(pause)).logits
@@ -108,16 +112,12 @@ class Usp(Method):
         kept = bounds.step_kept(stride, reach)
         student.move_towards(before, 1 - kept)
         distance = bounds.moved(first, source).lerp(bounds.moved(after, source), kept)
-        student.move_towards(initial, 1 - bounds.change_kept(distance, reach).minimum(bounds.eased(shift, former)))
+        student.move_towards(self.trainer.initial, 1 - bounds.change_kept(distance, reach))
         return loss, stride
 
-    def _step(self, sample: Sample, pause: Pause, effort: tuple[Learned, Tensor] | None = None) -> tuple[Tensor, Tensor]:
-        """Move the student. Returns the loss, and its logits from before."""
-        settings, trainer, generator = self.settings, self.trainer, self.generator(self.trainer.steps)
-        own = dict(trainer.student.cameras[sample.camera])
-        offsets = {name: own.pop(name) for name in {"offsets"} & own.keys()}
-        prompt = Learned(cameras={sample.camera: own})
-        before, steps = prompt.clone(), []
+    def _descend(self, sample: Sample, pause: Pause) -> tuple[Tensor, Tensor]:
+        """Returns the loss, and the student's logits from before."""
+        trainer, generator, steps = self.trainer, self.generator(self.trainer.steps), []
         try:
             for label in self._pseudo_labels(sample, generator, pause):
                 output = self._forward(sample, self.network.differentiable(trainer.student.network, pause), generator)
@@ -126,15 +126,20 @@ class Usp(Method):
             # With a loss for each view, the views so far have moved the student. They then make a whole step.
             if not steps or not (isinstance(error, Interrupted) or out_of_memory(error)):
                 raise
+        return torch.stack([loss for loss, _ in steps]).mean(), steps[0][1]
 
-        if effort:
-            trainer.student.move_towards(effort[0], 1 - effort[1])
-        weights = Learned(trainer.student.network, cameras={sample.camera: offsets})
+    def _hold_back(self, sample: Sample, before: Learned) -> None:
+        """The pulls to the source, and the paper's paced prompt."""
+        settings, trainer, own = self.settings, self.trainer, dict(self.trainer.student.cameras[sample.camera])
+        offsets = {name: own.pop(name) for name in {"offsets"} & own.keys()}
+        weights, prompt = (
+            Learned(trainer.student.network, {}, {sample.camera: offsets}),
+            Learned({}, {}, {sample.camera: own}),
+        )
         weights.move_towards(trainer.initial, settings.source_pull)
         if settings.prompt_pace:
             prompt.move_towards(before, 1 - settings.prompt_pace * sample.hint.mean())  # Eq. 7 and 8
         prompt.move_towards(trainer.initial, settings.prompt_pull)
-        return torch.stack([loss for loss, _ in steps]).mean(), steps[0][1]
 
     def _forward(self, sample: Sample, segmenter: Segmenter, dropout: torch.Generator | None = None) -> Output:
         """With the student's prompt and offsets."""
