@@ -1,7 +1,7 @@
 # A starting point for params_file:=. These are the defaults; docs/reference.md lists every parameter.
 /**:
   ros__parameters:
-    # A hub name, a folder, or demo. NVIDIA's weights are for research and evaluation only.
+    # A hub name, a folder, a .pth file, or demo. NVIDIA's weights are for research and evaluation only.
     model: nvidia/segformer-b5-finetuned-cityscapes-1024-1024
     device: auto
     # The network's input. auto keeps the camera's shape, at the pixel count of 960x540.
@@ -13,8 +13,8 @@
     preset: realtime
     # frozen stops learning. shadow publishes the source's masks and learns on the side.
     mode: adapt
-    # The preset gives the rate. Setting it here would override either preset.
-    # learning_rate: 6.0e-5
+    # For method usp: light learns a small state for each camera, and all learns every weight.
+    # learn: light
     learn_every: 1
 
     # Under load, skip learning before masks, but keep this share of the time for it.
@@ -27,7 +27,7 @@
       topic: /camera/image_raw
       # 10 or 12 if the camera fills only that much of a 16-bit word.
       bit_depth: 16
-      # An image that is white over the bonnet.
+      # An image that is white over the bonnet. Flat borders are found without it.
       ignore_mask: ""
 
     # Where save and load keep their file. Empty is ~/.ros/usp.

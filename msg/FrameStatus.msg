@@ -3,7 +3,7 @@
 std_msgs/Header header  # the frame's own
 
 bool refused            # there is no mask; reason says why
-bool trusted            # false for a refused, black, saturated, frozen or corrupt frame, and just after a rollback
+bool trusted            # false for a refused, blind, black, saturated, stuck or corrupt frame, and after a rollback
 string reason           # why the mask is not trusted; empty if it is
 
 float32 latency_ms      # from the frame's arrival until its mask was sent

@@ -8,6 +8,7 @@ import numpy as np
 from usp_ros.adapt.adapter import Adapter, load_network
 from usp_ros.bench.metrics import Confusion
 from usp_ros.cli import options as shared
+from usp_ros.data.classes import match
 from usp_ros.data.sources import open_dataset
 from usp_ros.runtime.process import tune
 from usp_ros.settings import Settings
@@ -36,7 +37,7 @@ def main() -> None:
     for _ in range(options.repeats):
         mask(rng.normal(still, options.noise).round().clip(0, 255).astype(np.uint8))
     print(f"learned from {adapter.trainer.steps} of {options.repeats} repeats")
-    frozen, adapted = (Confusion(adapter.network.checkpoint.labels) for _ in range(2))
+    frozen, adapted = (Confusion(match(adapter.network.checkpoint.labels, dataset.classes)) for _ in range(2))
     for frame in frames:
         if frame.label is not None:
             frozen.add(adapter.predict({"camera": frame.image}, source_only=True)[0].mask, frame.label)

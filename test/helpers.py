@@ -7,7 +7,10 @@ from PIL import Image
 
 from usp_ros.adapt import state
 from usp_ros.bench.metrics import Confusion
+from usp_ros.data.classes import CITYSCAPES_CLASSES, match
+from usp_ros.data.demo_drive import CLASSES
 
+TRAIN_IDS_OF_DEMO = np.array([CITYSCAPES_CLASSES.index(name) for name in CLASSES])
 ROOT = Path(__file__).resolve().parents[1]
 _MAIN = "from usp_ros.cli.main import main; main()"
 USP = [sys.executable, "-c", f"import sys; sys.path.remove(''); {_MAIN}"]
@@ -24,7 +27,7 @@ def write_acdc(root, drives):
         for index, frame in enumerate(frames):
             stem = f"{condition}/train/GOPR0001/GOPR0001_frame_{index:06d}"
             save(root / f"rgb_anon/{stem}_rgb_anon.png", frame.image)
-            save(root / f"gt/{stem}_gt_labelTrainIds.png", frame.label)
+            save(root / f"gt/{stem}_gt_labelTrainIds.png", TRAIN_IDS_OF_DEMO[frame.label])
     return root
 
 
@@ -42,7 +45,7 @@ def drive(adapter, images, camera="camera"):
 
 
 def miou(adapter, frames):
-    confusion = Confusion(adapter.network.checkpoint.labels)
+    confusion = Confusion(match(adapter.network.checkpoint.labels, None))
     for prediction, frame in zip(drive(adapter, [frame.image for frame in frames]), frames, strict=True):
         confusion.add(prediction.mask, frame.label)
     return confusion.scores()["miou"]

@@ -13,6 +13,7 @@ from rosbags.typesys import Stores, get_typestore
 from usp_ros.data import bag_writer
 from usp_ros.data.bag_reader import Bag
 from usp_ros.data.bag_writer import TYPES, header, image_message, open_writer
+from usp_ros.data.classes import CITYSCAPES_CLASSES
 from usp_ros.data.sources import open_dataset
 from usp_ros.errors import DataError
 
@@ -48,7 +49,7 @@ def test_a_bag_holds_the_dataset_exactly(usp, acdc, tmp_path, options):
     assert "12 frames with labels" in usp("bag", acdc, "bag", *options)
     assert read(tmp_path / "bag") == read(acdc)
     with Bag(tmp_path / "bag") as bag:
-        assert bag.info == {"kind": "acdc", "split": "train", "real_stamps": False}
+        assert bag.info == {"kind": "acdc", "split": "train", "real_stamps": False, "classes": CITYSCAPES_CLASSES}
         assert [(m.width, m.height) for _, m in bag.messages("/camera/camera_info")] == [(320, 192)] * 12
 
 
@@ -125,7 +126,7 @@ def test_several_cameras_are_listed_and_a_damaged_bag_is_named(tmp_path):
             writer.write(topic, 1, numbered(1))
     with pytest.raises(DataError, match=r"--topic.*: /left, /right"):
         first_pixels(tmp_path / "bag")
-    (tmp_path / "bag/bag.mcap").write_bytes((tmp_path / "bag/bag.mcap").read_bytes()[:999])
+    (tmp_path / "bag/bag.mcap").write_bytes((tmp_path / "bag/bag.mcap").read_bytes()[3:])
     with pytest.raises(DataError, match="cannot read the bag"):
         first_pixels(tmp_path / "bag")
 

@@ -38,7 +38,14 @@ def test_grey_keeps_every_level(encoding, bits):
 
 @pytest.mark.parametrize(
     ("codec", "declared"),
-    [("jpeg", "jpeg"), ("png", "png"), ("jpeg", "rgb8; jpeg compressed bgr8"), ("jpeg", ""), ("png", "jpeg")],
+    [
+        ("jpeg", "jpeg"),
+        ("png", "png"),
+        ("jpeg", "rgb8; jpeg compressed bgr8"),
+        ("jpeg", ""),
+        ("png", "jpeg"),
+        ("jpeg", "rgb8; jpeg compressed rgb8"),
+    ],
 )
 def test_compressed(codec, declared):
     assert_patches(decode(compressed(PATCHES, codec, declared)), 4)
@@ -48,6 +55,22 @@ def test_compressed_in_the_publishers_own_layout():
     mosaic = np.frombuffer(raw(PATCHES, "bayer_grbg8").data, np.uint8).reshape(32, 32)
     assert_patches(decode(compressed(mosaic, "png", "bayer_grbg8; png compressed ")))
     assert_patches(decode(compressed(PATCHES[..., ::-1], "png", "rgb8; png compressed rgb8")))
+
+
+@pytest.mark.parametrize("encoding", COLOUR)
+def test_a_step_of_zero_is_packed_rows(encoding):
+    assert_patches(decode(changed(raw(PATCHES, encoding), step=0)))
+
+
+@pytest.mark.parametrize("padding", [b"", bytes(5000), b"\xff" * 5000], ids=["none", "zeros", "ones"])
+@pytest.mark.parametrize("progressive", [0, 1])
+def test_a_jpeg_needs_its_own_end_whatever_follows(padding, progressive):
+    picture = np.random.default_rng(0).integers(0, 255, (99, 99, 3), np.uint8)
+    plain = cv2.imencode(".jpg", picture, (cv2.IMWRITE_JPEG_PROGRESSIVE, progressive))[1].tobytes()
+    whole = plain[:2] + b"\xff\xe1\0\6\xff\xda\xff\xd9" + plain[2:]  # with the end of a thumbnail in it
+    assert decode(CompressedImage(data=whole + padding)).shape == picture.shape
+    with pytest.raises(FrameError, match="truncated"):
+        decode(CompressedImage(data=whole[:-900] + padding))
 
 
 def changed(message, **fields):
@@ -72,10 +95,13 @@ def cut(message):
     [
         (changed(raw(PATCHES, "mono16"), encoding="16UC1"), "depth image"),
         (changed(raw(PATCHES, "rgba8"), encoding="32FC1"), "depth image"),
-        (changed(raw(PATCHES, "rgb8"), encoding="h264"), "not supported"),
+        (changed(raw(PATCHES, "rgb8"), encoding="xyz"), "not supported"),
         (changed(raw(PATCHES, "rgb8"), step=10), "step is 10"),
         (changed(raw(PATCHES, "yuyv"), width=31), "odd size"),
         (cut(raw(PATCHES, "rgb8")), "truncated"),
+        (changed(raw(PATCHES, "rgb8", padding=6), step=96), "3264 bytes, but its height and step make 3072"),
+        (changed(raw(PATCHES, "nv12", padding=2), step=0), "height and step make"),
+        (CompressedImage(format="h264", data=bytes(9)), "h264 video.*republish"),
         (Image(encoding="rgb8"), "empty"),
         (CompressedImage(), "not an image"),
         (compressed(PATCHES, "png", "16UC1; compressedDepth png"), "depth image"),
@@ -113,7 +139,9 @@ def test_any_message_gives_a_picture_or_a_frame_error(seed):
     for _ in range(400):
         width, height, step = rng.integers(0, (7, 7, 60)).tolist()
         message = Image(width=width, height=height, step=step, encoding=str(rng.choice(COLOUR)))
-        message.data = array.array("B", rng.bytes(rng.integers(600)))
+        message.data = array.array(
+            "B", rng.bytes(rng.choice([height * step, height * step * 3 // 2, 3 * height * step, 99]))
+        )
         damaged = compressed(PATCHES, str(rng.choice(["png", "jpeg", "bmp", "tiff"])), "")
         damaged.data[rng.integers(min(200, len(damaged.data)))] = rng.integers(256)
         with contextlib.suppress(FrameError):
@@ -121,4 +149,4 @@ def test_any_message_gives_a_picture_or_a_frame_error(seed):
             pictures += 1
         with contextlib.suppress(FrameError):
             assert decode(damaged).shape[2] == 3
-    assert pictures > 50
+    assert pictures > 20

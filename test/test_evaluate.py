@@ -12,6 +12,7 @@ from usp_ros.bench import evaluate
 from usp_ros.bench.experiment import load_experiment
 from usp_ros.bench.metrics import Confusion, percentiles
 from usp_ros.bench.published import published
+from usp_ros.data.classes import match
 from usp_ros.data.drive import Dataset, Drive
 from usp_ros.errors import SettingError
 from usp_ros.settings import Settings
@@ -33,7 +34,7 @@ def test_scores_match_torchmetrics(seed):
     rng = np.random.default_rng(seed)
     labels = rng.choice([0, 1, 2, 5, 255], (3, 30, 40)).astype(np.uint8)
     masks = np.where((rng.random(labels.shape) < 0.6) & (labels != 255), labels, rng.choice([0, 2, 3], labels.shape))
-    confusion = Confusion(list("abcdefg"))
+    confusion = Confusion(match(list("abcdefg"), None))
     for mask, label in zip(masks.astype(np.uint8), labels, strict=True):
         confusion.add(mask, label)
     ours, pair = confusion.scores(), (torch.tensor(masks).long(), torch.tensor(labels).long(), 7)
@@ -156,6 +157,20 @@ def test_the_papers_figures_add_up_to_the_means_that_it_prints(method, alone, co
     assert np.mean(published(settings, ACDC, 1, True)) == pytest.approx(alone, abs=0.06)
     # The paper's own means of three rounds are up to 0.2 from its figures'.
     assert np.mean(published(settings, ACDC, 3, False)) == pytest.approx(continual, abs=0.2)
+
+
+def test_names_in_an_experiment_stay_as_typed(tmp_path):
+    (tmp_path / "x.yaml").write_text("conditions: [1.10, no]\nruns: {1.10: , 1.1: {guard: no}, no: , 007: }")
+    experiment = load_experiment(tmp_path / "x.yaml", {})
+    assert list(experiment.runs) == ["1.10", "1.1", "no", "007"] and not experiment.runs["1.1"].guard
+    assert experiment.conditions == ("1.10", "no")
+
+
+def test_the_paper_scores_foggy_cityscapes_on_the_train_split():
+    experiment = load_experiment(EXPERIMENTS / "foggy_cityscapes.yaml", {})
+    for split, count in ((experiment.split, 2975), ("val", 500)):
+        data = Dataset("cityscapes", split, [Drive("foggy", count, iter, True)])
+        assert all(published(experiment.runs["usp"], data, 1, True)) == (split == "train") == (count > 500)
 
 
 def test_an_experiments_common_setting_is_for_the_methods_that_use_it(tmp_path):

@@ -17,12 +17,12 @@ from rclpy.qos import ReliabilityPolicy
 from rclpy.utilities import get_rmw_implementation_identifier
 from ros_helpers import BEST_EFFORT, RunningNode, header, pixels
 from scenes import wiper
-from sensor_msgs.msg import Image
+from sensor_msgs.msg import CameraInfo, Image
 
 from usp_ros.data.bag_reader import Bag
 from usp_ros.errors import SettingError
 from usp_ros.msg import FrameStatus
-from usp_ros.node.messages import image_message
+from usp_ros.node.messages import image_message, latched
 
 pytestmark = pytest.mark.ros
 
@@ -192,6 +192,21 @@ def test_a_wiper_and_another_camera_leave_the_nodes_masks_as_they_are_offline(to
             assert np.array_equal(node.send(wiped[number])[1], expected.mask)
         assert all(status.learned for status in answers)
         tool.node.destroy_publisher(rear)
+
+
+def test_a_latched_camera_info_goes_with_each_mask_and_a_foreign_parameter_file_is_named(tool, tmp_path, fog):
+    (tmp_path / "other.yaml").write_text("segmenter: {ros__parameters: {mode: frozen}}")
+    camera = tool.node.create_publisher(CameraInfo, "/calibrated/camera_info", latched())
+    camera.publish(CameraInfo(width=77))
+    topic = {"camera.topic": "/calibrated/image"}
+    with RunningNode(tool, tmp_path, ["--params-file", "other.yaml"], **topic) as node:
+        infos = node.listen("camera/camera_info", CameraInfo)
+        node.start_camera(topic="/calibrated/image")
+        assert any(node.send(image) and infos for image in 5 * fog)
+        status, _ = node.send(fog[1])
+        node.until(lambda: infos[-1].header.stamp == status.header.stamp)
+        assert infos[-1].width == 77 and node.log.count("is for this node") == 1 and "other.yaml" in node.log
+    tool.node.destroy_publisher(camera)
 
 
 def test_a_rollback_shows_in_status_log_and_diagnostics(tool, tmp_path, fog):

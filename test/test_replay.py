@@ -15,11 +15,13 @@ from rosgraph_msgs.msg import Clock
 from sensor_msgs.msg import CameraInfo, Image
 from std_msgs.msg import String
 from std_srvs.srv import Trigger
+from test_recordings import video_messages
 
 from usp_ros.data.bag_reader import Bag
-from usp_ros.data.bag_writer import write_dataset
+from usp_ros.data.bag_writer import open_writer, write_dataset
 from usp_ros.data.demo_drive import demo_dataset
 from usp_ros.data.drive import Dataset
+from usp_ros.data.storage import Topic
 from usp_ros.errors import UspError
 from usp_ros.node.messages import image_message
 from usp_ros.tools.replay import Playback, Player
@@ -82,6 +84,24 @@ def test_a_listener_that_is_discovered_seconds_late_misses_nothing(tool, node, b
         player.play()
     node.until(lambda: len(node.heard[topic]) == 16)
     node.unlisten()
+
+
+def test_an_untidy_bag_with_a_video_camera_is_replayed(tool, node, tmp_path):
+    with open_writer(tmp_path / "bag", "mcap") as bag:
+        for name, kind in (
+            ("/note", "std_msgs/msg/String"),
+            ("/Laser Power", "std_msgs/msg/String"),
+            ("/x", "no/msg/Such"),
+        ):
+            bag.write_raw(Topic(name, kind), 0, b"\0\1\0\0\1\0\0\0\0")  # from before the clock was set
+        for number, message in enumerate(video_messages("foxglove", "libx264", 5, bf="0")):
+            bag.write("/front camera", 1_700_000_000 * 10**9 + number * 10**8, message)
+    masks = node.heard["camera/mask"]
+    masks.clear()
+    status, out = run(tool, "replay", tmp_path / "bag")
+    assert status == 0 and all(words in out for words in ("gap", "/Laser Power", "no/msg/Such", "replayed 5")), out
+    assert node.until(lambda: masks and masks[-1].header.stamp.sec == 4)
+    masks.clear()
 
 
 def test_a_lost_answer_is_asked_for_again_but_an_action_is_not_repeated(tool):

@@ -10,7 +10,7 @@ from usp_ros.cli.main import COMMANDS
 from usp_ros.cli.remedies import explain
 from usp_ros.errors import SettingError
 from usp_ros.node import environment
-from usp_ros.node.parameters import configuration
+from usp_ros.node.parameters import configuration, unused_files
 from usp_ros.palette import CITYSCAPES
 from usp_ros.settings import Settings
 
@@ -83,6 +83,23 @@ def test_the_shipped_parameter_file_holds_the_defaults():
     values |= {f"camera.{name}": value for name, value in values.pop("camera").items()}
     assert configuration(values) == configuration({})
     assert configuration(values | {"method": "source"}) == configuration({"method": "source"})
+
+
+@pytest.mark.parametrize(
+    ("key", "used"),
+    [
+        ("/**", True),
+        ("/car/usp", True),
+        ("car/usp", True),
+        ("/**/usp", True),
+        ("/*/usp", True),
+        ("usp", False),
+        ("/*", False),
+    ],
+)
+def test_a_parameter_file_for_another_node_is_found(tmp_path, key, used):
+    (file := tmp_path / "p.yaml").write_text(yaml.safe_dump({key: {"ros__parameters": {"mode": "shadow"}}}))
+    assert unused_files("/car/usp", ["--ros-args", "--params-file", str(file)]) == [str(file)] * (not used)
 
 
 def test_nav2_lists_every_class_once():

@@ -4,11 +4,9 @@ runs:
   frozen: {method: source}
   default: {}
   no prompt: {prompt: none}
-  prompt S from zero: {prompt: S}
   prompt alone: {learning_rate: 0}
+  no entropy in the prompt: {prompt_entropy: false}
+  no entropy at all: {prompt_entropy: false, entropy_weight: 0}
   no statistics loss: {statistics_weight: 0}
-  no consistency loss: {consistency_weight: 0}
-  no class matching: {class_matching: false}
-  no weather reset: {weather_reset: false}
-  no pull: {source_pull: 0, prompt_pull: 0}
-  teacher at 0.9: {teacher_momentum: 0.9}
+  one state for all weathers: {weather_reset: false}
+  every weight: {learn: all}

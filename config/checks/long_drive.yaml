@@ -1,7 +1,6 @@
-# One weather for long, so that no reset undoes the drift.
+# One weather for long. The last round should be as good as the first.
 conditions: [night]
 rounds: 10
 runs:
+  frozen: {method: source}
   default: {}
-  weak pull: {source_pull: 0.02, prompt_pull: 0.01}
-  no pull: {source_pull: 0, prompt_pull: 0}

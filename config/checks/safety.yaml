@@ -4,6 +4,6 @@ runs:
   frozen: {method: source}
   one frame in 5: {learn_every: 5}
   one frame in 20: {learn_every: 20}
-  one frame in 20 and no weather reset: {learn_every: 20, weather_reset: false}
-  rate 0.003: {learning_rate: 0.003}
+  rate 1: {learning_rate: 1}
+  every weight at rate 0.003: {learn: all, learning_rate: 0.003}
   no prompt: {prompt: none}

@@ -1,5 +1,6 @@
 # The paper's Table 5, on the lightest fog.
 conditions: [foggy]
+split: train
 reset_between: true
 settings:
   preset: paper

@@ -1,5 +1,6 @@
 # The paper's Table 5. It names no variant, so scores on the lightest rain are not comparable.
 conditions: [rainy]
+split: train
 reset_between: true
 settings:
   preset: paper

@@ -21,6 +21,7 @@ from usp_ros.bench.experiment import Protocol
 from usp_ros.bench.metrics import Confusion, mean_miou, percentiles
 from usp_ros.bench.published import published
 from usp_ros.bench.results import VERSION, Result, read_result
+from usp_ros.data.classes import Matching, match
 from usp_ros.data.drive import Dataset, Drive, Frame
 from usp_ros.data.images import encode_file
 from usp_ros.errors import DataError
@@ -51,7 +52,9 @@ def evaluate(
     network: Network, settings: Settings, dataset: Dataset, protocol: Protocol, name: str, path: Path | None = None
 ) -> Result:
     """With a `path`, the result goes there, and a run that was killed goes on after its last finished condition."""
+    matching = match(network.checkpoint.labels, dataset.classes, network.checkpoint.reduces_labels)
     identity = {
+        "classes": [network.checkpoint.labels, dataset.classes, network.checkpoint.reduces_labels],
         "settings": asdict(settings),
         "weights": network.checkpoint.digest,
         "precision": network.precision,
@@ -77,7 +80,7 @@ def evaluate(
         for number, drive in plan[len(rows) :]:
             if protocol.reset_between and rows:
                 adapter.reset()
-            row = _score_drive(adapter, drive, bar, with_strip=number in (1, protocol.rounds))
+            row = _score_drive(adapter, drive, matching, bar, with_strip=number in (1, protocol.rounds))
             rows.append({"round": number, "condition": drive.condition} | row)
             if progress and len(rows) < len(plan):
                 captured = state.capture(adapter)
@@ -122,10 +125,9 @@ def _resume(adapter: Adapter, progress: Path, identity: dict[str, Any], code: st
     return rows
 
 
-def _score_drive(adapter: Adapter, drive: Drive, bar: tqdm, with_strip: bool) -> dict[str, Any]:
-    labels = adapter.network.checkpoint.labels
-    total, before = Confusion(labels), adapter.counts.copy()
-    window, timeline, strip = Confusion(labels), [], None
+def _score_drive(adapter: Adapter, drive: Drive, matching: Matching, bar: tqdm, with_strip: bool) -> dict[str, Any]:
+    total, before = Confusion(matching), adapter.counts.copy()
+    window, timeline, strip = Confusion(matching), [], None
     predict_seconds, frame_seconds, learned = [], [], 0
     for index, frame in enumerate(drive.frames()):
         started = time.perf_counter()
@@ -136,11 +138,11 @@ def _score_drive(adapter: Adapter, drive: Drive, bar: tqdm, with_strip: bool) ->
         if frame.label is not None:
             window.add(prediction.mask, frame.label, frame.name)
             if with_strip and strip is None and index >= drive.count * 2 // 3:
-                strip = _strip(adapter, frame, prediction)
+                strip = _strip(adapter, frame, prediction, matching)
         if window.frames and (window.frames == _WINDOW or index == drive.count - 1):
             timeline.append((index + 1, window.scores()["miou"]))
             total.merge(window)
-            window = Confusion(labels)
+            window = Confusion(matching)
         bar.update()
     total.merge(window)
     if unlabelled := len(frame_seconds) - total.frames:
@@ -156,14 +158,14 @@ def _score_drive(adapter: Adapter, drive: Drive, bar: tqdm, with_strip: bool) ->
     }
 
 
-def _strip(adapter: Adapter, frame: Frame, prediction: Prediction) -> dict[str, str]:
+def _strip(adapter: Adapter, frame: Frame, prediction: Prediction, matching: Matching) -> dict[str, str]:
     """Small JPEG pictures of one frame, in base64."""
     labels = adapter.network.checkpoint.labels
     (frozen,) = adapter.predict({"camera": frame.image}, source_only=True)
     painted = Painter(labels, adapter.network.device).paint(prediction, ["entropy_color", "prompt"])
     pictures = {
         "frame": frame.image,
-        "label": palette(labels)[frame.label],
+        "label": palette(matching.classes)[matching.of_label[frame.label]],
         "frozen mask": palette(labels)[frozen.mask],
         "adapted mask": palette(labels)[prediction.mask],
         "entropy": painted["entropy_color"],

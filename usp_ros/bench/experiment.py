@@ -14,6 +14,7 @@ from usp_ros.settings import EVERY_RULE, Settings, used_by
 
 _OPTIONS = {
     "conditions": Rule(("",), "Their order."),
+    "split": Rule("", "Of the dataset."),
     "rounds": Rule(1, "How often they repeat.", limits=(1, 10_000)),
     "reset_between": Rule(False, "Start each from the source."),
 }
@@ -30,11 +31,17 @@ class Experiment:
     conditions: tuple[str, ...]
     protocol: Protocol
     runs: dict[str, Settings]
+    split: str = ""
 
 
 class _Loader(yaml.SafeLoader):
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
         """PyYAML keeps the last of two equal keys, which would drop a run unseen."""
+        for key, value in node.value:  # a name such as 1.10 or no stays as it is typed
+            listed = value.value if isinstance(value, yaml.SequenceNode) else [value]
+            for name in (key, *listed) if key.value == "conditions" else (key,):
+                if isinstance(name, yaml.ScalarNode) and name.value != "<<":
+                    name.tag = "tag:yaml.org,2002:str"
         keys = [key.value for key, _ in node.value]
         if repeated := [key for key in keys if keys.count(key) > 1]:
             raise yaml.YAMLError(f"'{repeated[0]}' is given twice")
@@ -60,7 +67,8 @@ def load_experiment(path: Path, chosen: Mapping[str, Any]) -> Experiment:
             )
     except (yaml.YAMLError, SettingError) as error:
         raise SettingError(f"{path}: {error}") from error
-    return Experiment(options.pop("conditions", ()), Protocol(**options), runs)
+    conditions, split = options.pop("conditions", ()), options.pop("split", "")
+    return Experiment(conditions, Protocol(**options), runs, split)
 
 
 def _run(common: Mapping[str, Any], own: Mapping[str, Any]) -> Settings:

@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
+import cv2
 import numpy as np
 
+from usp_ros.data.classes import Matching
 from usp_ros.data.drive import IGNORE
 from usp_ros.errors import DataError
 
@@ -12,9 +14,9 @@ from usp_ros.errors import DataError
 class Confusion:
     """Rows are labels and columns predictions. A prediction of no known class, such as 255, is a miss."""
 
-    def __init__(self, classes: Sequence[str]) -> None:
-        self.classes = classes
-        self.matrix = np.zeros((len(classes), 256), np.int64)
+    def __init__(self, matching: Matching) -> None:
+        self.classes, self._matching = matching.classes, matching
+        self.matrix = np.zeros((len(self.classes), 256), np.int64)
         self.frames = 0
 
     def add(self, mask: np.ndarray, label: np.ndarray, name: str = "a frame") -> None:
@@ -22,7 +24,9 @@ class Confusion:
             raise DataError(
                 "the mask of {} is {}x{}, but its label is {}x{}".format(name, *mask.T.shape, *label.T.shape)
             )
-        pairs = np.bincount((label.astype(np.uint16) << 8 | mask).ravel(), minlength=256 * 256).reshape(256, 256)
+        stored = cv2.calcHist([label, mask], [0, 1], None, [256, 256], [0, 256, 0, 256]).astype(np.int64)
+        (labels, masks), pairs = stored.nonzero(), np.zeros((256, 256), np.int64)
+        np.add.at(pairs, (self._matching.of_label[labels], self._matching.of_mask[masks]), stored[labels, masks])
         if (strange := np.flatnonzero(pairs[len(self.classes) : IGNORE].any(1))).size:
             raise DataError(
                 f"the label of {name} has class {strange[0] + len(self.classes)}, but there are {len(self.classes)} "

@@ -42,7 +42,8 @@ _CONTINUAL = {
     "svdp": [72.5, 45.9, 67.0, 64.1, 72.2, 44.8, 67.3, 64.1, 72.0, 44.5, 67.6, 64.2],
     "usp": [74.2, 44.6, 67.4, 64.5, 74.1, 44.6, 67.3, 64.2, 74.1, 44.6, 67.0, 63.8],
 }
-# Foggy Cityscapes: Table 5. The paper names no variant of Rainy Cityscapes, so that score is not comparable.
+# Foggy Cityscapes' train split: Tables 1 and 5.
+# The paper names no variant of Rainy Cityscapes, so that score is not comparable.
 _FOGGY = {"source": 69.2, "tent": 69.3, "cotta": 72.1, "dept": 71.9, "vdp": 71.8, "svdp": 74.5, "usp": 76.2}
 
 
@@ -59,7 +60,7 @@ def published(settings: Settings, dataset: Dataset, rounds: int, reset_between: 
         for changes, scores in _ALONE:
             if settings == Settings(**_PAPER | changes):
                 figures = dict(zip(whole, scores, strict=False))
-    elif (dataset.kind, dataset.split) == ("cityscapes", "val") and plain:
-        figures = {("foggy", 500): _FOGGY[settings.method]}
+    elif (dataset.kind, dataset.split) == ("cityscapes", "train") and plain:
+        figures = {("foggy", 2975): _FOGGY[settings.method]}
     alone = reset_between or len(plan) == 1 or settings.method == "source"
     return [figures.get(entry) if alone else None for entry in plan]

@@ -1,5 +1,6 @@
 """Scoring recorded masks, from any node, against a bag's labels."""
 
+import logging
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,10 +10,13 @@ from usp_ros.bench.metrics import Confusion, mean_miou, percentiles
 from usp_ros.bench.results import VERSION, Result
 from usp_ros.data.bag_reader import Bag
 from usp_ros.data.bag_writer import stamp_of
+from usp_ros.data.classes import Matching, match
 from usp_ros.data.decode import decode_mask
 from usp_ros.data.drive import IGNORE
+from usp_ros.data.message_types import LABELS
 from usp_ros.errors import DataError
-from usp_ros.palette import CITYSCAPES
+
+_log = logging.getLogger(__name__)
 
 
 def check_labelled(bag: Bag) -> None:
@@ -20,14 +24,16 @@ def check_labelled(bag: Bag) -> None:
         raise DataError(f"{bag.path} has no labels; name their topic with --label-topic")
 
 
-def score(bag: Bag, camera: str, recording: Bag, mask_topic: str, paced: bool) -> Result:
+def score(bag: Bag, camera: str, recording: Bag, mask_topic: str, paced: bool, reduce_labels: bool = False) -> Result:
     """Match masks to labels by stamp. If the masks were made at the recorded pace, add what a vehicle had."""
     check_labelled(bag)
     mask_topic = recording.image_topic(mask_topic)
-    classes = _first(recording, "usp_ros/msg/Labels")
-    status = _first(recording, "usp_ros/msg/FrameStatus")
-    names = list(classes.names) if classes else list(CITYSCAPES)
-    matched = [Confusion(names) for _ in bag.conditions]
+    classes, status = (_nearest(recording, kind, mask_topic) for kind in (LABELS, "usp_ros/msg/FrameStatus"))
+    if not classes:
+        _log.warning("nothing names the classes of %s; taking its ids to be those of the labels", mask_topic)
+    numbered = [f"class {number}" for number in range(IGNORE)]
+    matching = match(list(classes.names) if classes else bag.classes or numbered, bag.classes, reduce_labels)
+    matched = [Confusion(matching) for _ in bag.conditions]
     answered: dict[int, int] = {}  # when each stamp's first mask came
     for time, stamp, mask in _masks(recording, mask_topic):
         if stamp not in answered and (label := bag.label(stamp)) is not None:
@@ -51,16 +57,16 @@ def score(bag: Bag, camera: str, recording: Bag, mask_topic: str, paced: bool) -
     }
     if paced and bag.info["real_stamps"]:
         # A recording that holds the frames too tells, on its own clock, when each was sent.
-        sent = {stamp_of(m): time for time, m in (recording if recording.count(camera) else bag).messages(camera)}
-        result["vehicle"] = _vehicle(bag, names, sent, answered, _masks(recording, mask_topic))
+        sent = {stamp: time for time, stamp in (recording if recording.count(camera) else bag).stamps(camera)}
+        result["vehicle"] = _vehicle(bag, matching, sent, answered, _masks(recording, mask_topic))
     return result
 
 
 def _vehicle(
-    bag: Bag, names: list[str], sent: dict[int, int], answered: dict[int, int], masks: Iterator[tuple[int, int, Any]]
+    bag: Bag, matching: Matching, sent: dict[int, int], answered: dict[int, int], masks: Iterator[tuple[int, int, Any]]
 ) -> dict[str, Any]:
     """Each frame against the newest mask that had arrived when the frame was taken; before the first, all misses."""
-    confusions = [Confusion(names) for _ in bag.conditions]
+    confusions = [Confusion(matching) for _ in bag.conditions]
     newest, coming = None, next(masks, None)
     for stamp, time in sent.items():
         while coming and coming[0] <= time:
@@ -85,6 +91,9 @@ def _masks(recording: Bag, topic: str) -> Iterator[tuple[int, int, np.ndarray]]:
         yield time, stamp_of(message), mask
 
 
-def _first(recording: Bag, kind: str) -> Any | None:
-    topics = [connection.topic for connection in recording.connections if connection.msgtype == kind]
-    return next((message for topic in topics for _, message in recording.messages(topic)), None)
+def _nearest(recording: Bag, kind: str, mask_topic: str) -> Any | None:
+    """The first such message of the node whose masks these are: a recording may hold several nodes."""
+    node = mask_topic.rsplit("/", 2)[0]
+    names = [topic.name for topic in recording.counts if topic.kind == kind]
+    ours = [name for name in names if name.startswith(f"{node}/") or name.count("/") == 1]
+    return recording.first(max(ours, key=len)) if ours else None

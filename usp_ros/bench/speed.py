@@ -37,7 +37,7 @@ _MATMUL_SIDE = {"cpu": 2048, "cuda": 8192}
 def measure(checkpoint: Checkpoint, settings: Settings, seconds: float) -> dict[str, Any]:
     """Time ours and the peers by turns for about `seconds`."""
     size = checkpoint.architecture.fit(*input_size(settings.size, 1920, 1080))
-    frames = [cv2.resize(frame.image, size) for frame in demo_dataset(12).drives[0].frames()]
+    frames = [cv2.resize(frame.image, size) for frame in demo_dataset(12).select(["fog"]).drives[0].frames()]
     with _peak_memory() as memory:
         network = Network(checkpoint, settings.device, settings.precision)
         # Random weights would set the guard off, and a rollback is not the step to time.

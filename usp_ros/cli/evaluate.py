@@ -45,6 +45,7 @@ def run(options: argparse.Namespace) -> None:
     protocol = Protocol(
         options.rounds or experiment.protocol.rounds, options.reset_between or experiment.protocol.reset_between
     )
+    options.split = options.split or experiment.split
     load, results = lru_cache(1)(load_checkpoint), []
     with open_dataset(options.data, **shared.data(options)) as whole:
         dataset = whole.select(options.conditions or experiment.conditions)

@@ -68,10 +68,17 @@ def add_data(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--split", help="Default: train for ACDC, val for Cityscapes and Dark Zurich.")
     add_topic(parser)
     add_labels(parser)
+    add_bit_depth(parser)
+
+
+def add_bit_depth(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--bit-depth", type=int, choices=range(8, 17), default=16, metavar="N", help="Bits used of a 16-bit word."
+    )
 
 
 def data(options: argparse.Namespace) -> dict[str, Any]:
-    return {name: getattr(options, name) for name in ("split", "topic", "label_topic", "label_ids")}
+    return {name: getattr(options, name) for name in ("split", "topic", "label_topic", "label_ids", "bit_depth")}
 
 
 def add_storage(parser: argparse.ArgumentParser) -> None:

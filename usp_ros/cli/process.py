@@ -11,9 +11,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "out", type=shared.path, metavar="OUT", help="A new bag: IN, with mask, confidence and overlay."
     )
     parser.add_argument("--video", type=shared.path, metavar="FILE", help="Also write frozen beside adapted, as .mp4.")
-    parser.add_argument(
-        "--bit-depth", type=int, choices=range(8, 17), default=16, metavar="N", help="Bits used of a 16-bit word."
-    )
+    shared.add_bit_depth(parser)
     shared.add_topic(parser)
     shared.add_storage(parser)
     shared.add_model(parser)
@@ -26,7 +24,7 @@ def run(options: argparse.Namespace) -> None:
     from usp_ros.settings import Settings
 
     settings = Settings(**shared.chosen(options))
-    with Bag(options.bag) as bag:
+    with Bag(options.bag, bit_depth=options.bit_depth) as bag:
         done, refused = process(
             bag,
             bag.image_topic(options.topic),
@@ -34,6 +32,5 @@ def run(options: argparse.Namespace) -> None:
             options.out,
             options.storage,
             options.video,
-            options.bit_depth,
         )
     print(f"{settings.title}: wrote {done} masks to {options.out}; {refused} frames were refused")

@@ -4,7 +4,21 @@ import sys
 
 from usp_ros.errors import UspError, out_of_memory
 
-_FROM_PIP = ("torch", "transformers", "safetensors", "rosbags", "apsw", "PIL", "tqdm", "psutil", "matplotlib", "cv2")
+_FROM_PIP = (
+    "torch",
+    "transformers",
+    "safetensors",
+    "rosbags",
+    "zstandard",
+    "lz4",
+    "mcap",
+    "av",
+    "PIL",
+    "tqdm",
+    "psutil",
+    "matplotlib",
+    "cv2",
+)
 _NUMPY_CLASH = ("_ARRAY_API", "numpy.core.multiarray", "numpy._core.multiarray", "numpy.dtype size changed")
 _NUMPY_REMEDY = (
     "a module was compiled for another NumPy than the one installed. cv_bridge from apt needs NumPy 1: in the usp_ros "

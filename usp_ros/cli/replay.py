@@ -30,4 +30,4 @@ def run(options: argparse.Namespace) -> None:
         player.connect()
         with tqdm(total=None if options.loop else player.frames, unit="frame", disable=None) as bar:
             player.play(lambda *_: bar.update())
-    print(f"replayed {player.frames} frames of {player.source}")
+    print(f"replayed {player.sent} frames of {player.source}")

@@ -16,6 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--mask-topic", help="mono8 class ids. Default: the usp node's.")
     parser.add_argument("--recorded", type=shared.path, metavar="MASKS", help="A bag that holds the masks; may be BAG.")
     parser.add_argument("--paced", action="store_true", help="At the recorded pace; also gives what a vehicle had.")
+    parser.add_argument("--reduce-labels", action="store_true", help="Label 0 is no class, and class k is label k + 1.")
     shared.add_json(parser)
     shared.add_topic(parser)
     shared.add_labels(parser)
@@ -44,7 +45,9 @@ def run(options: argparse.Namespace) -> None:
             )
             with open_tool("usp_score", options.ros_arguments) as tool:
                 mask_topic = record_masks(tool, bag, playback, recorded)
-        result = score(bag, camera, stack.enter_context(Bag(recorded)), mask_topic, options.paced)
+        result = score(
+            bag, camera, stack.enter_context(Bag(recorded)), mask_topic, options.paced, options.reduce_labels
+        )
     if options.json:
         write_json(options.json, result)
     print(f"{mask_topic}: {result['method']} (preset {result['preset']})\n{summary(result)}")

@@ -18,6 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--cameras", type=shared.positive(int), nargs="*", default=[1, 2, 4], metavar="N", help="Default: 1 2 4."
     )
+    shared.add_bit_depth(parser)
     shared.add_json(parser)
     shared.add_model(parser, model="demo")
 
@@ -30,7 +31,7 @@ def run(options: argparse.Namespace) -> None:
     from usp_ros.tools.stress import stress
 
     chosen = {"model": "demo"} | shared.chosen(options)
-    frames = camera_frames(options.data, options.camera_size)
+    frames = camera_frames(options.data, options.camera_size, options.bit_depth)
     result = stress(chosen, frames, options.seconds, options.turns, options.cameras)
     if options.json:
         write_json(options.json, result)

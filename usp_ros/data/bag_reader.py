@@ -1,66 +1,59 @@
-"""Reading bags: rosbag2 in MCAP or sqlite3, split or compressed, and ROS 1."""
+"""Reading bags: rosbag2 in MCAP or sqlite3, split, compressed or cut off, and ROS 1."""
 
+import heapq
 import json
+import logging
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import cached_property, partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from rosbags.highlevel import AnyReader
-from rosbags.interfaces import Connection
-from rosbags.typesys import Stores, get_typestore
+import yaml
 
-from usp_ros.data.bag_writer import CONDITION_TOPIC, INFO_TOPIC, LABEL_TOPIC, TYPES, stamp_of
-from usp_ros.data.decode import decode, decode_mask
-from usp_ros.data.drive import TRAIN_IDS, Dataset, Drive, Frame, fingerprint
+from usp_ros.data.bag_writer import CONDITION_TOPIC, INFO_TOPIC, LABEL_TOPIC, image_message, stamp_of
+from usp_ros.data.classes import CITYSCAPES_CLASSES, known_classes, train_ids
+from usp_ros.data.decode import decode_mask, is_depth, video_codec
+from usp_ros.data.drive import Dataset, Drive, Frame, fingerprint
+from usp_ros.data.message_types import COMPRESSED, IMAGE, TYPES, VIDEO_TYPES, types_of
+from usp_ros.data.pictures import Decoder, Picture, header_of
+from usp_ros.data.storage import END_OF_TIME, Record, Topic, open_storage, unpacked
 from usp_ros.errors import DataError, FrameError
 
-IMAGE_TYPES = ("sensor_msgs/msg/Image", "sensor_msgs/msg/CompressedImage")
+_log = logging.getLogger(__name__)
+_STORAGE_ENDINGS = (".db3", ".mcap", ".db3.zstd", ".mcap.zstd")
+
+
+def is_bag(path: Path) -> bool:
+    named = path.name.endswith((".bag", ".bag.active", "metadata.yaml", *_STORAGE_ENDINGS))
+    return named or (path / "metadata.yaml").exists() or (path.is_dir() and bool(_storage_files(path)))
 
 
 class Bag:
-    def __init__(self, path: Path, label_topic: str | None = None, label_ids: bool = False) -> None:
+    def __init__(
+        self, path: Path, label_topic: str | None = None, label_ids: bool = False, bit_depth: int = 16
+    ) -> None:
         self.path = path.parent if path.name == "metadata.yaml" else path
-        self._label_topic, self._label_ids = label_topic or LABEL_TOPIC, label_ids
+        self._label_topic, self._label_ids, self.bit_depth = label_topic or LABEL_TOPIC, label_ids, bit_depth
         if not self.path.exists():
             raise DataError(f"{path} does not exist")
-        with self._reading():
-            # Humble's sqlite3 files carry no type definitions.
-            self._reader = AnyReader([self.path], default_typestore=TYPES)
-            self._reader.open()
-        if label_topic:
-            self.image_topic(label_topic)
+        with ExitStack() as stack:
+            with self._reading():
+                self._files = [open_storage(file, stack) for file in self._parts()]
+            self.counts: Counter[Topic] = sum((file.counts for file in self._files), Counter())
+            if label_topic:
+                self._label_topic = self.image_topic(label_topic)
+            self._stack = stack.pop_all()
 
     def __enter__(self) -> "Bag":
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._reader.close()
-
-    @property
-    def connections(self) -> list[Connection]:
-        return self._reader.connections
-
-    @cached_property
-    def ros2_types(self) -> Any:
-        """The definitions of the bytes that `records` gives."""
-        if self._reader.is2:
-            return self._reader.typestore
-        types = get_typestore(Stores.ROS2_HUMBLE)
-        types.register({name: t for name, t in self._reader.typestore.fielddefs.items() if name not in types.fielddefs})
-        return types
-
-    def deserialize(self, raw: bytes, kind: str) -> Any:
-        with self._reading():
-            return self.ros2_types.deserialize_cdr(raw, kind)
-
-    @property
-    def seconds(self) -> float:
-        return self._reader.duration / 1e9
+        self._stack.close()
 
     @cached_property
     def info(self) -> dict[str, Any]:
@@ -68,34 +61,84 @@ class Bag:
         notes = [json.loads(message.data) for _, message in self.messages(INFO_TOPIC)]
         return notes[0] if notes else {"kind": "bag", "split": "", "real_stamps": True}
 
-    def count(self, topic: str) -> int:
-        return sum(connection.msgcount for connection in self.connections if connection.topic == topic)
+    @property
+    def classes(self) -> list[str] | None:
+        """Those of the labels, if the bag tells."""
+        return CITYSCAPES_CLASSES if self._label_ids else self.info.get("classes") or known_classes(self.info["kind"])
+
+    def count(self, name: str) -> int:
+        return sum(count for topic, count in self.counts.items() if topic.name == name)
+
+    def rate(self, name: str) -> float:
+        """Messages a second, at the start."""
+        gaps = np.diff([time for _, time, _ in islice(self.records([name]), 20)])
+        return 1e9 / float(np.median(gaps[gaps > 0])) if gaps.any() else 10.0
 
     def image_topic(self, wanted: str | None) -> str:
         """The topic named, or else the bag's only camera."""
-        topics = sorted({c.topic for c in self.connections if c.msgtype in IMAGE_TYPES and c.msgcount})
-        cameras = [topic for topic in topics if topic != self._label_topic]
-        if wanted is None and len(cameras) == 1:
-            return cameras[0]
+        topics = sorted({topic.name for topic in self.counts if topic.kind in (IMAGE, COMPRESSED, *VIDEO_TYPES)})
         if matches := [topic for topic in topics if wanted and topic.lstrip("/") == wanted.lstrip("/")]:
             return matches[0]
-        if not topics:
-            raise DataError(f"{self.path} has no Image or CompressedImage messages")
+        offered = [topic for topic in topics if not is_depth(self.first(topic), topic)]
+        cameras = [topic for topic in offered if topic != self._label_topic]
+        if wanted is None and len(cameras) == 1:
+            return cameras[0]
+        if not offered:
+            only = f", only depth on {', '.join(topics)}" if topics else ""
+            raise DataError(f"{self.path} has no camera's Image, CompressedImage or video messages{only}")
         problem = f"no images on {wanted}" if wanted else "no single camera; choose one with --topic"
-        raise DataError(f"{self.path} has {problem}. Its image topics are: {', '.join(topics)}")
+        raise DataError(f"{self.path} has {problem}. Its image topics are: {', '.join(offered)}")
 
-    def records(self) -> Iterator[tuple[Connection, int, bytes]]:
-        """Every message in time order, serialised for ROS 2."""
+    def records(
+        self, names: Collection[str] | None = None, start: int = 0, stop: int = END_OF_TIME
+    ) -> Iterator[Record]:
+        """The topics' messages in time order, serialised for ROS 2. Those that cannot be are left out, and named."""
+        names, left_out = {topic.name for topic in self.counts} if names is None else names, Counter[Topic]()
+        streams = [file.records(names, start, stop) for file in self._files]
         with self._reading():
-            for connection, time, raw in self._reader.messages():
-                cdr = raw if self._reader.is2 else self.ros2_types.ros1_to_cdr(raw, connection.msgtype)
-                yield connection, time, bytes(cdr)
+            for topic, time, raw in heapq.merge(*streams, key=lambda record: record[1]):
+                if (cdr := _as_cdr(topic, raw)) is None:
+                    left_out[topic] += 1
+                else:
+                    yield topic, time, cdr
+        for topic, count in left_out.items():
+            _log.warning(
+                "left out %d messages of %s: this %s %s has no ROS 2 form",
+                count,
+                topic.name,
+                topic.encoding,
+                topic.kind,
+            )
 
-    def messages(self, topic: str, start: int | None = None, stop: int | None = None) -> Iterator[tuple[int, Any]]:
-        if connections := [connection for connection in self.connections if connection.topic == topic]:
-            with self._reading():
-                for connection, time, raw in self._reader.messages(connections, start, stop):
-                    yield time, self._reader.deserialize(raw, connection.msgtype)
+    def deserialize(self, topic: Topic, raw: bytes) -> Any:
+        try:
+            return types_of(topic).deserialize_cdr(raw, topic.kind)  # type: ignore[union-attr]
+        except Exception as error:  # rosbags raises whatever it meets
+            raise FrameError(f"a message on {topic.name} is not a {topic.kind}: {error}") from error
+
+    def messages(self, name: str, start: int = 0, stop: int = END_OF_TIME) -> Iterator[tuple[int, Any]]:
+        if self.count(name):
+            for topic, time, raw in self.records([name], start, stop):
+                yield time, self.deserialize(topic, raw)
+
+    def first(self, name: str) -> Any | None:
+        with suppress(FrameError), closing(self.messages(name)) as messages:  # type: ignore[type-var]
+            return next(messages, (0, None))[1]
+        return None
+
+    def is_video(self, camera: str) -> bool:
+        return bool(video_codec(self.first(camera)))
+
+    def pictures(self, camera: str, start: int = 0, stop: int = END_OF_TIME) -> Iterator[Picture]:
+        decoder, video = Decoder(self.bit_depth), self.is_video(camera)
+        for time, message in self.messages(camera, 0 if video else start, stop):
+            yield from (picture for picture in decoder.feed(time, message) if picture.time >= start)
+        yield from (picture for picture in decoder.finish() if picture.time >= start)
+
+    def as_images(self, camera: str) -> Iterator[Record]:
+        """A video camera's messages as Image messages."""
+        for time, head, image in self._decodable(self.pictures(camera), camera):
+            yield Topic(camera, IMAGE), time, bytes(TYPES.serialize_cdr(image_message(head, image), IMAGE))
 
     @cached_property
     def label_times(self) -> dict[int, int]:
@@ -112,7 +155,7 @@ class Bag:
             return None
         message = next(m for _, m in self.messages(self._label_topic, time, time + 1) if stamp_of(m) == stamp)
         with self.naming(self._label_topic, stamp):
-            return TRAIN_IDS[decode_mask(message)] if self._label_ids else decode_mask(message)
+            return train_ids(decode_mask(message)) if self._label_ids else decode_mask(message)
 
     @cached_property
     def conditions(self) -> list[tuple[int, str]]:
@@ -123,24 +166,28 @@ class Bag:
     def condition_index(self, time: int) -> int:
         return bisect_right(self.conditions, time, key=lambda mark: mark[0]) - 1
 
+    def stamps(self, camera: str) -> Iterator[tuple[int, int]]:
+        """Each frame's time in the bag, and its stamp."""
+        return ((time, stamp_of(header_of(message))) for time, message in self.messages(camera))
+
     def dataset(self, topic: str | None) -> Dataset:
         camera = self.image_topic(topic)
         counts: Counter[int] = Counter()
         unmatched = set(self.label_times)
-        for time, message in self.messages(camera):
+        for time, stamp in self.stamps(camera):
             counts[self.condition_index(time)] += 1
-            unmatched.discard(stamp_of(message))
+            unmatched.discard(stamp)
         if unmatched:
             raise DataError(f"{self.path}: no frame on {camera} has the label's stamp {min(unmatched) / 1e9:.9f}")
-        stops = [*(time for time, _ in self.conditions[1:]), None]
-        mark = fingerprint([self.path, *sorted(self.path.glob("*"))], camera, self._label_topic, self._label_ids)
-        labelled = bool(self.label_times)
+        stops = [*(time for time, _ in self.conditions[1:]), END_OF_TIME]
+        options = (camera, self._label_topic, self._label_ids, self.bit_depth)
+        mark, labelled = fingerprint([self.path, *sorted(self.path.glob("*"))], *options), bool(self.label_times)
         drives = [
             Drive(name, counts[index], partial(self._frames, camera, start, stops[index]), labelled, fingerprint=mark)
             for index, (start, name) in enumerate(self.conditions)
             if counts[index]
         ]
-        return Dataset(self.info["kind"], self.info["split"], drives, self.info["real_stamps"])
+        return Dataset(self.info["kind"], self.info["split"], drives, self.info["real_stamps"], self.classes)
 
     @contextmanager
     def naming(self, topic: str, stamp: int) -> Iterator[None]:
@@ -149,16 +196,60 @@ class Bag:
         except FrameError as error:
             raise DataError(f"{self.path} {topic} at {stamp / 1e9:.9f}: {error}") from error
 
-    def _frames(self, topic: str, start: int, stop: int | None) -> Iterator[Frame]:
-        for _, message in self.messages(topic, start, stop):
-            stamp = stamp_of(message)
-            with self.naming(topic, stamp):
-                image = decode(message)
+    def _frames(self, camera: str, start: int, stop: int) -> Iterator[Frame]:
+        for _, head, image in self._decodable(self.pictures(camera, start, stop), camera):
+            stamp = stamp_of(head)
             yield Frame(f"{self.path} at {stamp / 1e9:.9f}", image, self.label(stamp), stamp)
+
+    def _decodable(self, pictures: Iterator[Picture], camera: str) -> Iterator[tuple[int, Any, np.ndarray]]:
+        """A bad frame is an error, except in a video: a recording seldom starts on a key frame."""
+        video, lost, decoded = self.is_video(camera), [], 0
+        for time, head, image in pictures:
+            if isinstance(image, np.ndarray):
+                decoded += 1
+                yield time, head, image
+            elif video:
+                lost.append(image)
+            else:
+                with self.naming(camera, stamp_of(head)):
+                    raise image
+        if lost and not decoded:
+            raise DataError(f"{self.path} {camera}: {lost[0]}")
+        if lost:
+            _log.warning("left out %d frames of %s: %s", len(lost), camera, lost[0])
+
+    def _parts(self) -> list[Path]:
+        if not self.path.is_dir():
+            return [self.path]
+        files, listed = _storage_files(self.path), []
+        try:
+            content = yaml.safe_load((self.path / "metadata.yaml").read_bytes())
+            listed = [Path(name).name for name in content["rosbag2_bagfile_information"]["relative_file_paths"]]
+        except (OSError, yaml.YAMLError, KeyError, TypeError):
+            _log.warning("%s has no whole metadata.yaml, as if its recorder was killed; reading its files", self.path)
+        present = {file.name.removesuffix(".zstd") for file in files}
+        if (missing := [name for name in listed if name.removesuffix(".zstd") not in present]) or not files:
+            raise DataError(f"it lacks {', '.join(missing) or 'a .db3 or .mcap file'}")
+        # A recorder that is killed just as it starts a file leaves that one empty.
+        return [file for file in files if file.stat().st_size] or files
 
     @contextmanager
     def _reading(self) -> Iterator[None]:
         try:
             yield
-        except Exception as error:  # a damaged bag fails in rosbags, SQLite, zstd or struct
+        except Exception as error:  # a damaged bag fails in mcap, rosbags, SQLite, zstd or struct
             raise DataError(f"cannot read the bag {self.path}: {error}") from error
+
+
+def _storage_files(folder: Path) -> list[Path]:
+    """Where a file was being compressed, its original is the whole one."""
+    files = [file for file in folder.iterdir() if file.name.endswith(_STORAGE_ENDINGS) and file.name[0] != "."]
+    return sorted((file for file in files if file.with_suffix("") not in files), key=lambda f: (len(f.name), f.name))
+
+
+def _as_cdr(topic: Topic, raw: bytes) -> bytes | None:
+    if topic.encoding != "ros1":
+        return unpacked(raw) if topic.encoding in ("cdr", "") else None
+    with suppress(Exception):  # rosbags raises whatever it meets
+        return bytes(types_of(topic).ros1_to_cdr(raw, topic.kind))  # type: ignore[union-attr]
+    return None

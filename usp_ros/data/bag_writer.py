@@ -1,36 +1,40 @@
 """Writing bags that `ros2 bag play` reads from Humble on."""
 
 import json
-from collections.abc import Callable, Iterator
+import re
+import sqlite3
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import apsw
 import numpy as np
 from rosbags.interfaces import Connection
-from rosbags.rosbag2 import StoragePlugin, Writer
-from rosbags.typesys import Stores, get_typestore
+from rosbags.rosbag2 import StoragePlugin, Writer, WriterError
 
 from usp_ros.data.drive import Dataset
 from usp_ros.data.images import encode_file
+from usp_ros.data.message_types import IDL_START, TYPES, is_idl, offered_qos, types_of
+from usp_ros.data.storage import Topic
 from usp_ros.errors import DataError
 from usp_ros.files import staged
+from usp_ros.palette import palette
 
 IMAGE_TOPIC = "/camera/image_raw"
 LABEL_TOPIC = "/drive/label"
 CONDITION_TOPIC = "/drive/condition"
 INFO_TOPIC = "/drive/info"
-TYPES = get_typestore(Stores.ROS2_HUMBLE)
 _ENCODINGS = {("uint8", 2): "mono8", ("uint8", 3): "rgb8", ("float32", 2): "32FC1"}
 
 
 def stamp_of(message: Any) -> int:
-    return message.header.stamp.sec * 10**9 + message.header.stamp.nanosec
+    """Of a message, or of a header."""
+    stamp = getattr(message, "header", message).stamp
+    return stamp.sec * 10**9 + stamp.nanosec
 
 
 def camera_info_topic(image_topic: str) -> str:
-    return f"{image_topic.removesuffix('/compressed').rpartition('/')[0]}/camera_info"
+    return f"{re.sub('/(compressed|ffmpeg|foxglove)$', '', image_topic).rpartition('/')[0]}/camera_info"
 
 
 def image_fields(pixels: np.ndarray) -> dict[str, Any]:
@@ -58,23 +62,36 @@ def image_message(head: Any, pixels: np.ndarray, codec: str | None = None) -> An
     return new("sensor_msgs/CompressedImage", header=head, format=f"{stored}; {codec} compressed {stored}", data=data)
 
 
+def labels_message(names: Sequence[str]) -> Any:
+    colours = [
+        new("std_msgs/ColorRGBA", r=r, g=g, b=b, a=1.0) for r, g, b in (palette(names)[: len(names)] / 255).tolist()
+    ]
+    return new("usp_ros/Labels", ids=np.arange(len(names), dtype=np.uint8), names=list(names), colors=colours)
+
+
 class BagWriter:
     def __init__(self, writer: Writer) -> None:
         self._writer = writer
-        self._connections: dict[tuple[str, str], Connection] = {}
+        self._connections: dict[Topic, Connection] = {}
 
     def write(self, topic: str, time: int, message: Any) -> None:
-        self.write_raw(topic, message.__msgtype__, time, TYPES.serialize_cdr(message, message.__msgtype__))
+        self.write_raw(Topic(topic, message.__msgtype__), time, TYPES.serialize_cdr(message, message.__msgtype__))
 
-    def write_raw(self, topic: str, kind: str, time: int, raw: Any, types: Any = TYPES, qos: Any = ()) -> None:
-        if (topic, kind) not in self._connections:
-            # A type that a Humble bag left undefined is passed on just so.
-            known: dict[str, Any] = {"typestore": types}
-            definition = known if kind in types.fielddefs else {"msgdef": "", "rihs01": "RIHS01_" + "0" * 64}
-            self._connections[topic, kind] = self._writer.add_connection(
-                topic, kind, offered_qos_profiles=qos, **definition
+    def write_raw(self, topic: Topic, time: int, raw: Any) -> None:
+        if topic not in self._connections:
+            self._connections[topic] = self._writer.add_connection(
+                topic.name, topic.kind, offered_qos_profiles=offered_qos(topic), **_definition(topic)
             )
-        self._writer.write(self._connections[topic, kind], time, raw)
+        self._writer.write(self._connections[topic], time, raw)
+
+
+def _definition(topic: Topic) -> dict[str, Any]:
+    """One that cannot be parsed, or that a Humble bag left out, is passed on just so."""
+    if types := types_of(topic):
+        return {"typestore": types}
+    text = topic.definition
+    text = f"{IDL_START}{topic.kind}\n{text}" if is_idl(text) and not text.startswith(IDL_START) else text
+    return {"msgdef": text, "rihs01": topic.digest or "RIHS01_" + "0" * 64}
 
 
 @contextmanager
@@ -83,7 +100,7 @@ def open_writer(path: Path, storage: str) -> Iterator[BagWriter]:
     try:
         with Writer(path, version=8, storage_plugin=StoragePlugin[storage.upper()]) as writer:
             yield BagWriter(writer)
-    except apsw.Error as error:
+    except (sqlite3.Error, WriterError) as error:
         raise DataError(f"cannot write the bag {path.name}: {error}") from error
 
 
@@ -98,6 +115,7 @@ def write_dataset(
     """Returns the frame count. Without `fps`, frames keep their stamps, or get made-up ones at 10 a second."""
     topic = f"{IMAGE_TOPIC}/compressed" if codec else IMAGE_TOPIC
     info = {"kind": dataset.kind, "split": dataset.split, "real_stamps": dataset.real_stamps}
+    info |= {"classes": list(dataset.classes)} if dataset.classes else {}
     with staged(path) as draft, open_writer(draft, storage) as bag:
         frames = ((drive, number, frame) for drive in dataset.drives for number, frame in enumerate(drive.frames()))
         for index, (drive, number, frame) in enumerate(frames):

@@ -1,12 +1,13 @@
 """Image and CompressedImage messages, from rclpy or from a bag, to 8-bit RGB."""
 
+import re
 from collections.abc import Callable
 from typing import Any
 
 import cv2
 import numpy as np
 
-from usp_ros.data.images import check_size, decode_file, to_8_bits
+from usp_ros.data.images import JPEG_START, check_size, decode_file, to_8_bits
 from usp_ros.errors import FrameError
 
 # Layout: channels, and the conversion to RGB. OpenCV names a Bayer pattern from its second row and column.
@@ -29,6 +30,10 @@ _PACKED_YUV = {
     "yuv422_yuy2": cv2.COLOR_YUV2RGB_YUY2,
     "yuyv": cv2.COLOR_YUV2RGB_YUY2,
 }
+LIVE_VIDEO_REMEDY = (
+    "That is decoded only from bags. Live, take a raw or JPEG topic, as image_transport's republish gives"
+)
+_CODECS = {"h264": r"[hx]\.?264|avc", "hevc": r"[hx]\.?265|hevc"}
 _PLANAR_YUV = {"nv12": cv2.COLOR_YUV2RGB_NV12, "nv21": cv2.COLOR_YUV2RGB_NV21}
 
 
@@ -37,6 +42,8 @@ Unpack = Callable[[Any], np.ndarray] | None
 
 def decode(message: Any, bit_depth: int = 16, unpack: Unpack = None) -> np.ndarray:
     """`bit_depth` is how many bits of a 16-bit word the camera fills. `unpack` is cv_bridge, in the node."""
+    if codec := video_codec(message):
+        raise FrameError(f"the camera sends {codec} video. {LIVE_VIDEO_REMEDY}")
     try:
         return _compressed(message, bit_depth) if hasattr(message, "format") else _raw(message, bit_depth, unpack)
     except cv2.error as error:
@@ -55,6 +62,25 @@ def decode_mask(message: Any) -> np.ndarray:
     if ids.ndim != 2 or ids.dtype != np.uint8:
         raise FrameError("class ids must be one 8-bit channel")
     return ids
+
+
+def video_codec(message: Any) -> str:
+    """FFmpeg's name for the codec of a video packet, and nothing for a still picture."""
+    named = getattr(message, "format", getattr(message, "encoding", "")).lower()
+    for codec, pattern in _CODECS.items():
+        if re.search(pattern, named):
+            return codec
+    is_packet = message is not None and not hasattr(message, "step") and "Image" not in type(message).__name__
+    return (named.partition(";")[0] or "unnamed") if is_packet else ""
+
+
+def is_depth(message: Any, topic: str) -> bool:
+    named = getattr(message, "format", getattr(message, "encoding", ""))
+    return (
+        named.startswith(("16UC1", "32FC1"))
+        or "compressedDepth" in named
+        or ("mono16" in named and "depth" in topic.lower())
+    )
 
 
 def has_16_bit_words(message: Any) -> bool:
@@ -82,12 +108,15 @@ def _raw(message: Any, bit_depth: int, unpack: Unpack) -> np.ndarray:
 
 
 def _rows(message: Any, count: int, length: int) -> np.ndarray:
-    """The first `count` rows of `length` bytes, without their padding."""
-    if message.step < length:
+    """The `count` rows of `length` bytes, without their padding."""
+    step = message.step or length
+    if step < length:
         raise FrameError(f"step is {message.step}, but a row of {message.width} pixels takes {length} bytes")
-    if len(message.data) < count * message.step:
-        raise FrameError(f"the frame is truncated: {len(message.data)} bytes of {count * message.step}")
-    return np.frombuffer(message.data, np.uint8, count * message.step).reshape(count, -1)[:, :length]
+    if len(message.data) < count * step:
+        raise FrameError(f"the frame is truncated: {len(message.data)} bytes of {count * step}")
+    if len(message.data) > count * step:  # its rows may really be longer, and would be read sheared
+        raise FrameError(f"the frame has {len(message.data)} bytes, but its height and step make {count * step}")
+    return np.frombuffer(message.data, np.uint8).reshape(count, -1)[:, :length]
 
 
 def _yuv(message: Any) -> np.ndarray:
@@ -95,7 +124,7 @@ def _yuv(message: Any) -> np.ndarray:
     if encoding == "nv24":
         # OpenCV has no 4:4:4 video-range conversion, so write each pixel as a 4:2:2 pair.
         luma = _rows(message, 3 * height, width)[:height]
-        chroma = np.frombuffer(message.data, np.uint8, 2 * height * message.step, height * message.step)
+        chroma = np.frombuffer(message.data, np.uint8)[len(message.data) // 3 :]
         pairs = np.dstack([luma.repeat(2, axis=1), chroma.reshape(height, -1)[:, : 2 * width]])
         return np.ascontiguousarray(cv2.cvtColor(pairs, cv2.COLOR_YUV2RGB_YUY2)[:, ::2])
     if width % 2 or (encoding in _PLANAR_YUV and height % 2):
@@ -114,7 +143,9 @@ def _compressed(message: Any, bit_depth: int) -> np.ndarray:
     # image_transport writes "ORIGINAL; CODEC compressed STORED", and leaves STORED out for a Bayer mosaic.
     original, _, rest = message.format.partition(";")
     stored = rest.partition("compressed")[2].strip() or (original.strip() if channels == 1 else "")
-    if stored in _ENCODINGS and _LAYOUTS[_ENCODINGS[stored][0]][0] == channels:
+    # A JPEG file has its own colour order. Publishers that write rgb8 there mean the picture that went in.
+    own_order = channels == 3 and bytes(message.data[:2]) == JPEG_START
+    if not own_order and stored in _ENCODINGS and _LAYOUTS[_ENCODINGS[stored][0]][0] == channels:
         layout = _ENCODINGS[stored][0]
     return _to_rgb(pixels, layout, bit_depth)
 

@@ -140,4 +140,4 @@ def demo_dataset(frames_each: int = 40) -> Dataset:
         Drive(condition, frames_each, partial(frames, condition, number * frames_each), labelled=True)
         for number, condition in enumerate(CONDITIONS)
     ]
-    return Dataset("demo", "", drives)
+    return Dataset("demo", "", drives, classes=CLASSES)

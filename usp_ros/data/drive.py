@@ -10,17 +10,13 @@ import numpy as np
 from usp_ros.errors import DataError
 
 IGNORE = 255
-# Cityscapes' label ids of the 19 classes that are trained and scored, in train id order.
-_LABEL_IDS = [7, 8, 11, 12, 13, 17, 19, 20, 21, 22, 23, 24, 25, 26, 27, 28, 31, 32, 33]
-TRAIN_IDS = np.full(256, IGNORE, np.uint8)
-TRAIN_IDS[_LABEL_IDS] = range(len(_LABEL_IDS))
 
 
 @dataclass(frozen=True)
 class Frame:
     name: str
     image: np.ndarray  # RGB
-    label: np.ndarray | None = None  # train ids
+    label: np.ndarray | None = None  # class ids
     stamp: int | None = None  # nanoseconds, where the source has a clock
 
     def __post_init__(self) -> None:
@@ -47,6 +43,7 @@ class Dataset:
     split: str
     drives: Sequence[Drive]
     real_stamps: bool = False
+    classes: Sequence[str] | None = None  # of the labels, if the data tells
 
     @property
     def count(self) -> int:

@@ -11,10 +11,13 @@ import cv2
 import numpy as np
 from PIL import Image, ImageOps
 
+from usp_ros.data.classes import TRAIN_IDS
 from usp_ros.errors import DataError, FrameError
+from usp_ros.palette import CITYSCAPES
 
 MAX_SIDE = 8192
-SUFFIXES = {".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff", ".webp", ".ppm", ".pgm"}
+SUFFIXES = {".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".bmp", ".tif", ".tiff", ".webp", ".ppm", ".pgm"}
+JPEG_START = b"\xff\xd8"
 _FORMATS = ["PNG", "JPEG", "BMP", "TIFF", "WEBP", "PPM"]
 
 # A bad file gets one message of ours, not a stream of theirs at the camera's rate.
@@ -36,11 +39,13 @@ def to_8_bits(pixels: np.ndarray, bit_depth: int = 16) -> np.ndarray:
     return cv2.convertScaleAbs(pixels, alpha=255 / (2**bit_depth - 1))
 
 
-def decode_file(content: Any) -> np.ndarray:
+def decode_file(content: Any, flags: int = cv2.IMREAD_UNCHANGED) -> np.ndarray:
     """Pixels as stored, in OpenCV's channel order. The size is checked from the header first."""
     with _opened(io.BytesIO(content)) as image:
         image.verify()
-    pixels = cv2.imdecode(np.frombuffer(content, np.uint8), cv2.IMREAD_UNCHANGED)
+    if bytes(content[:2]) == JPEG_START:
+        _check_jpeg_end(bytes(content))
+    pixels = cv2.imdecode(np.frombuffer(content, np.uint8), flags)
     if pixels is None:
         raise FrameError("the compressed data is damaged or truncated")
     return pixels
@@ -58,9 +63,11 @@ def verify(path: Path) -> tuple[int, int]:
         return image.size
 
 
-def read_image(path: Path) -> np.ndarray:
-    with _named(path), _opened(path) as image:
-        return rgb_of(ImageOps.exif_transpose(image))
+def read_image(path: Path, bit_depth: int = 16) -> np.ndarray:
+    """Upright RGB bytes. `bit_depth` is how many bits of a 16-bit word are filled."""
+    with _named(path):
+        pixels = decode_file(path.read_bytes(), cv2.IMREAD_COLOR | cv2.IMREAD_ANYDEPTH)
+        return cv2.cvtColor(to_8_bits(pixels, bit_depth), cv2.COLOR_BGR2RGB)
 
 
 def rgb_of(image: Image.Image) -> np.ndarray:
@@ -89,7 +96,7 @@ def read_ignore_mask(path: Path) -> np.ndarray:
 def read_ids(path: Path) -> np.ndarray:
     """Class ids from a grey or palette image."""
     with _named(path), _opened(path) as image:
-        ids = np.array(image)
+        ids = _palette_ids(image) if image.mode == "P" else np.array(image)
         if ids.ndim == 3:
             if ids.shape[2] >= 3 and (ids[..., :3] != ids[..., :1]).any():
                 raise FrameError("this is a colour picture; a label holds one class id for each pixel")
@@ -97,6 +104,42 @@ def read_ids(path: Path) -> np.ndarray:
         if ids.max() > 255:
             raise FrameError(f"class id {ids.max()} is above 255")
         return ids.astype(np.uint8)
+
+
+def palette_colours(path: Path) -> dict[int, tuple[int, ...]]:
+    """The colour of each index that an indexed image uses, unless all are greys."""
+    with _named(path), _opened(path) as image:
+        colours = _colours(image) if image.mode == "P" else {}
+        return {} if all(min(colour) == max(colour) for colour in colours.values()) else colours
+
+
+def _colours(image: Image.Image) -> dict[int, tuple[int, ...]]:
+    table = [*(image.getpalette() or []), *[0] * 768]
+    return {index: tuple(table[3 * index : 3 * index + 3]) for index, count in enumerate(image.histogram()) if count}
+
+
+def _palette_ids(image: Image.Image) -> np.ndarray:
+    """Its indices are the classes, unless an optimiser has made them up for a grey or a colour picture."""
+    colours, indices, street = _colours(image), np.array(image), list(CITYSCAPES.values())
+    named = {index: street.index(colour) for index, colour in colours.items() if colour in street}
+    if not named and all(min(colour) == max(colour) for colour in colours.values()):
+        return np.array(image.convert("L"))
+    if [*named] == [*named.values()] or TRAIN_IDS[[*named]].tolist() == [*named.values()]:
+        return indices
+    raise FrameError(
+        "this is a picture in Cityscapes' colours, whose indices are not their classes; save the class ids"
+    )
+
+
+def _check_jpeg_end(content: bytes) -> None:
+    """A decoder makes up what is missing, above all if padding follows. Segments are skipped: one may hold a JPEG."""
+    at = 2
+    while at + 3 < len(content) and content[at + 1] != 0xDA:
+        at += (
+            1 if content[at] != 0xFF or content[at + 1] == 0xFF else 2 + int.from_bytes(content[at + 2 : at + 4], "big")
+        )
+    if content.find(b"\xff\xd9", at) < 0:
+        raise FrameError("the JPEG is truncated: it has no end")
 
 
 @contextmanager

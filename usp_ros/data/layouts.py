@@ -1,16 +1,22 @@
 """Datasets in the folder layouts in which they are downloaded, and plain folders of frames."""
 
+import logging
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+import numpy as np
+
 from usp_ros.data import images
-from usp_ros.data.drive import TRAIN_IDS, Dataset, Drive, Frame, fingerprint
-from usp_ros.errors import DataError
+from usp_ros.data.classes import CITYSCAPES_CLASSES, TRAIN_IDS, train_ids
+from usp_ros.data.drive import Dataset, Drive, Frame, fingerprint
+from usp_ros.errors import DataError, FrameError
 
 Pair = tuple[Path, Path | None]  # a frame and its label
 
+_log = logging.getLogger(__name__)
+_LABEL_NAME = re.compile(r"(_gt(Fine|Coarse)?_[A-Za-z]+|[_.-](labels?|mask|gt|label(Train)?Ids)|_L)$")
 _ACDC_ORDER = ["fog", "night", "rain", "snow"]
 # Condition: the folder, and the suffix that its files have after the scene's name.
 _CITYSCAPES = {
@@ -20,17 +26,37 @@ _CITYSCAPES = {
 }
 
 
-def open_folder(root: Path, split: str | None, label_ids: bool) -> Dataset:
-    if (root / "rgb_anon").is_dir():
-        return _acdc(root, split)
-    if any((root / folder).is_dir() for folder, _ in _CITYSCAPES.values()):
-        return _cityscapes(root, split or "val")
-    return Dataset("folder", "", [_drive(root.resolve().name, _plain_pairs(root), label_ids)])
+def open_folder(root: Path, split: str | None, label_ids: bool, bit_depth: int = 16) -> Dataset:
+    if _unpacked(root, "rgb_anon").is_dir():
+        kind, split, conditions = _acdc(root, split)
+    elif any(_unpacked(root, folder).is_dir() for folder, _ in _CITYSCAPES.values()):
+        kind, split, conditions = "cityscapes", split or "val", _cityscapes(root, split or "val")
+    else:
+        drive = _drive(root.resolve().name, _plain_pairs(root), label_ids, bit_depth)
+        return Dataset("folder", "", [drive], classes=CITYSCAPES_CLASSES if label_ids else _named_classes(root))
+    drives = [_drive(condition, pairs, False, bit_depth) for condition, pairs in conditions.items()]
+    return Dataset(kind, split, drives, classes=CITYSCAPES_CLASSES)
 
 
-def _acdc(root: Path, split: str | None) -> Dataset:
+def _unpacked(root: Path, name: str) -> Path:
+    """Each zip may have gone into a folder of its own name, and `root` may be the frames' one of those."""
+    beside = root.resolve().parent.glob(f"{name}_*/{name}") if name.startswith("gt") else ()
+    found = [root / name, *sorted(root.glob(f"[!._]*/{name}")), *sorted(beside)]
+    return next((folder for folder in found if folder.is_dir()), root / name)
+
+
+def _named_classes(root: Path) -> list[str] | None:
+    if not (file := root / "classes.txt").is_file():
+        return None
+    try:
+        return [line.strip() for line in file.read_text("utf-8-sig").strip().splitlines()]
+    except UnicodeDecodeError as error:
+        raise DataError(f"{file} is not UTF-8 text: {error}") from error
+
+
+def _acdc(root: Path, split: str | None) -> tuple[str, str, dict[str, list[Pair]]]:
     """ACDC has condition/split and Dark Zurich split/condition."""
-    frames = root / "rgb_anon"
+    frames = _unpacked(root, "rgb_anon")
     zurich = any((frames / name).is_dir() for name in ("train", "val", "test"))
     split = split or ("val" if zurich else "train")
     pairs = [(outer, inner) for outer in _listed(frames.iterdir()) for inner in _listed(outer.glob("*/"))]
@@ -42,47 +68,58 @@ def _acdc(root: Path, split: str | None) -> Dataset:
     if not places:
         found = sorted({(outer if zurich else inner).name for outer, inner in pairs})
         raise DataError(f"{frames} has no split '{split}'; it has: {', '.join(found) or 'nothing'}")
-    drives = []
+    conditions = {}
     for condition in [name for name in _ACDC_ORDER if name in places] + sorted(set(places) - set(_ACDC_ORDER)):
         files = _frames_below(places[condition])
-        labels = root / "gt" / places[condition].relative_to(frames)
+        labels = _unpacked(root, "gt") / places[condition].relative_to(frames)
         stems = [
             labels / file.parent.relative_to(places[condition]) / f"{file.stem.removesuffix('_rgb_anon')}_gt"
             for file in files
         ]
-        drives.append(_drive(condition, _with_labels(files, stems, labels.is_dir())))
-    return Dataset("dark_zurich" if zurich else "acdc", split, drives)
+        conditions[condition] = _with_labels(files, stems, labels)
+    return "dark_zurich" if zurich else "acdc", split, conditions
 
 
-def _cityscapes(root: Path, split: str) -> Dataset:
-    drives = []
-    labels = root / "gtFine" / split
+def _cityscapes(root: Path, split: str) -> dict[str, list[Pair]]:
+    conditions = {}
+    labels = _unpacked(root, "gtFine") / split
     for condition, (folder, suffix) in _CITYSCAPES.items():
-        if not (root / folder / split).is_dir():
+        if not (frames := _unpacked(root, folder) / split).is_dir():
             continue
         variants = defaultdict(list)
-        for file in _frames_below(root / folder / split):
+        for file in _frames_below(frames):
             variants[file.stem.partition(suffix)[0]].append(file)
         # Fog and rain come in several strengths for each scene; the lightest has the smallest numbers.
         files = [min(scene, key=lambda file: _numbers(file.stem.partition(suffix)[2])) for scene in variants.values()]
         stems = [labels / file.parent.name / f"{scene}_gtFine" for scene, file in zip(variants, files, strict=True)]
-        drives.append(_drive(condition, _with_labels(files, stems, labels.is_dir())))
-    if not drives:
+        conditions[condition] = _with_labels(files, stems, labels)
+    if not conditions:
         raise DataError(f"{root} has no Cityscapes images for the split '{split}'")
-    return Dataset("cityscapes", split, drives)
+    return conditions
 
 
 def _plain_pairs(root: Path) -> list[Pair]:
-    """Labels are labels/NAME.png, or NAME.png beside a NAME.jpg."""
-    files = _images(((root / "images") if (root / "images").is_dir() else root).iterdir())
+    """Labels are labels/NAME.png, NAME_label.png or the like, or NAME.png beside a NAME.jpg."""
+    every = _images(((root / "images") if (root / "images").is_dir() else root).iterdir())
+    files = [file for file in every if not _LABEL_NAME.search(file.stem)]
     if not files:
         raise DataError(
-            f"{root} is no dataset: it has no images, no metadata.yaml (a bag), no rgb_anon/ (ACDC, Dark Zurich) "
-            "and no leftImg8bit*/ (Cityscapes). Name the folder that holds one of these."
+            f"{root} is no dataset: it has {'only labels' if every else 'no images'}, no bag's files, no rgb_anon/ "
+            "(ACDC, Dark Zurich) and no leftImg8bit*/ (Cityscapes). Name the folder that holds one of these."
         )
-    if (root / "labels").is_dir():
-        labels = {file.stem: file for file in _images((root / "labels").iterdir())}
-        return [(file, labels.get(file.stem, root / "labels" / f"{file.stem}.png")) for file in files]
+    folder = root / "labels"
+    marked = _images(folder.iterdir()) if folder.is_dir() else [file for file in every if _LABEL_NAME.search(file.stem)]
+    if marked or folder.is_dir():
+        # Of a scene's several label files, the one with train ids comes last.
+        ranked = sorted(marked, key=lambda file: (file.stem.endswith("TrainIds"), file.stem.endswith("labelIds")))
+        scenes = {_LABEL_NAME.sub("", file.stem): file for file in ranked}
+        names = [re.sub("_(leftImg8bit|rgb_anon)$", "", file.stem) for file in files]
+        pairs: list[Pair] = [
+            (file, scenes.get(file.stem) or scenes.get(name, folder / f"{file.stem}.png"))
+            for file, name in zip(files, names, strict=True)
+        ]
+        _report_unused(scenes.values(), pairs)
+        return pairs
     labels = {file.stem: file for file in files if file.suffix.lower() == ".png"}
     photos = [file for file in files if file.suffix.lower() != ".png"]
     stems = {photo.stem for photo in photos}
@@ -93,23 +130,36 @@ def _plain_pairs(root: Path) -> list[Pair]:
     return [(photo, labels.get(photo.stem, photo.with_suffix(".png"))) for photo in photos]
 
 
-def _with_labels(files: list[Path], stems: list[Path], labelled: bool) -> list[Pair]:
+def _with_labels(files: list[Path], stems: list[Path], labels: Path) -> list[Pair]:
     def label(stem: Path) -> Path:
-        train_ids, label_ids = Path(f"{stem}_labelTrainIds.png"), Path(f"{stem}_labelIds.png")
-        return label_ids if label_ids.exists() and not train_ids.exists() else train_ids
+        trained, every = Path(f"{stem}_labelTrainIds.png"), Path(f"{stem}_labelIds.png")
+        return every if every.exists() and not trained.exists() else trained
 
-    return [(file, label(stem) if labelled else None) for file, stem in zip(files, stems, strict=True)]
+    pairs = [(file, label(stem) if labels.is_dir() else None) for file, stem in zip(files, stems, strict=True)]
+    scenes = {file.with_name(file.name.rpartition("_")[0]) for file in _listed(labels.rglob("*_label*Ids.png"))}
+    _report_unused(map(label, scenes), pairs)
+    return pairs
 
 
-def _drive(condition: str, pairs: list[Pair], label_ids: bool = False) -> Drive:
+def _report_unused(labels: Iterable[Path], pairs: list[Pair]) -> None:
+    if unused := sorted(set(labels) - {label for _, label in pairs}):
+        _log.warning("%d labels have no frame, and are not scored; the first is %s", len(unused), unused[0])
+
+
+def _drive(condition: str, pairs: list[Pair], label_ids: bool, bit_depth: int) -> Drive:
+    def read_label(label: Path) -> np.ndarray:
+        ids = images.read_ids(label)
+        try:
+            return TRAIN_IDS[ids] if label.stem.endswith("labelIds") else train_ids(ids) if label_ids else ids
+        except FrameError as error:
+            raise DataError(f"{label}: {error}") from error
+
     def frames() -> Iterator[Frame]:
         for file, label in pairs:
-            ids = images.read_ids(label) if label else None
-            if label and ids is not None and (label_ids or label.stem.endswith("labelIds")):
-                ids = TRAIN_IDS[ids]
-            yield Frame(str(file), images.read_image(file), ids)
+            yield Frame(str(file), images.read_image(file, bit_depth), read_label(label) if label else None)
 
     def verify() -> None:
+        colours: dict[int, tuple[int, ...]] = {}
         for file, label in pairs:
             size = images.verify(file)
             if label and not label.exists():
@@ -117,13 +167,19 @@ def _drive(condition: str, pairs: list[Pair], label_ids: bool = False) -> Drive:
             # Sorted, because a photo may be stored on its side; reading checks the upright size.
             if label and sorted(label_size := images.verify(label)) != sorted(size):
                 raise DataError("{} is {}x{}, but its frame is {}x{}".format(label, *label_size, *size))
+            for index, colour in images.palette_colours(label).items() if label else ():
+                if colours.setdefault(index, colour) != colour:
+                    raise DataError(
+                        f"{label} is a colour picture: its index {index} has another colour in other labels"
+                    )
 
-    mark = fingerprint((file for pair in pairs for file in pair if file), label_ids)
+    mark = fingerprint((file for pair in pairs for file in pair if file), label_ids, bit_depth)
     return Drive(condition, len(pairs), frames, pairs[0][1] is not None, verify, mark)
 
 
 def _frames_below(folder: Path) -> list[Path]:
     files = _images(file for entry in _listed(folder.iterdir()) for file in (entry, *entry.glob("*")))
+    files = [file for file in files if not _LABEL_NAME.search(file.stem)]
     if not files:
         raise DataError(f"{folder} has no images")
     return files

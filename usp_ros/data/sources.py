@@ -4,15 +4,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from usp_ros.data.bag_reader import Bag
+from usp_ros.data.bag_reader import Bag, is_bag
 from usp_ros.data.drive import Dataset
 from usp_ros.data.layouts import open_folder
 from usp_ros.data.video import open_video
 from usp_ros.errors import DataError
-
-
-def is_bag(path: Path) -> bool:
-    return path.suffix in (".bag", ".mcap", ".db3") or path.name == "metadata.yaml" or (path / "metadata.yaml").exists()
 
 
 @contextmanager
@@ -22,11 +18,12 @@ def open_dataset(
     topic: str | None = None,
     label_topic: str | None = None,
     label_ids: bool = False,
+    bit_depth: int = 16,
 ) -> Iterator[Dataset]:
     if not path.exists():
         raise DataError(f"{path} does not exist")
     if is_bag(path):
-        with Bag(path, label_topic, label_ids) as bag:
+        with Bag(path, label_topic, label_ids, bit_depth) as bag:
             yield bag.dataset(topic)
     else:
-        yield open_folder(path, split, label_ids) if path.is_dir() else open_video(path)
+        yield open_folder(path, split, label_ids, bit_depth) if path.is_dir() else open_video(path)

@@ -1,40 +1,65 @@
 """Video files, in and out."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, suppress
+from fractions import Fraction
 from pathlib import Path
+from typing import Any
 
+import av
 import cv2
 import numpy as np
 
 from usp_ros.data.drive import Dataset, Drive, Frame
+from usp_ros.data.images import check_size
 from usp_ros.errors import DataError
 from usp_ros.files import staged
 
 
 def open_video(path: Path) -> Dataset:
-    capture = cv2.VideoCapture(str(path))
-    count, fps, readable = int(capture.get(cv2.CAP_PROP_FRAME_COUNT)), capture.get(cv2.CAP_PROP_FPS), capture.grab()
-    capture.release()
-    if not readable or not fps > 0:
-        raise DataError(f"{path} is neither a bag nor a video that OpenCV can read")
+    with _opened(path) as stream:
+        check_size(stream.width, stream.height)
+        times = [packet.pts for packet in stream.container.demux(stream) if packet.size and not packet.is_discard]
+        # A bare H.264 stream has no clock, so its frames get no stamps.
+        timed = None not in times and not stream.container.format.flags & av.format.Flags.no_timestamps.value
+        _check_whole(path, stream, sorted(times) if timed else [])
 
     def frames() -> Iterator[Frame]:
-        capture, index = cv2.VideoCapture(str(path)), 0
-        try:
-            while (result := capture.read())[0]:
-                yield Frame(f"{path} frame {index}", cv2.cvtColor(result[1], cv2.COLOR_BGR2RGB), None, stamp(index))
-                index += 1
-        finally:
-            capture.release()
-        # Many containers only estimate their count from the duration, so allow them a second.
-        if index < count - fps:
-            raise DataError(f"{path} is damaged: it ends after {index} of {count} frames")
+        with _opened(path) as stream:
+            stream.thread_type, start = "AUTO", None
+            for index, frame in enumerate(stream.container.decode(stream)):
+                start = frame.pts if start is None else start
+                stamp = round((1 + (frame.pts - start) * stream.time_base) * 10**9) if timed else None
+                image = np.rot90(frame.to_ndarray(format="rgb24"), round(frame.rotation / 90))
+                yield Frame(f"{path} frame {index}", np.ascontiguousarray(image), None, stamp)
 
-    def stamp(index: int) -> int:
-        return round((1 + index / fps) * 1e9)
+    return Dataset("video", "", [Drive(path.stem, len(times), frames, labelled=False)], real_stamps=timed)
 
-    return Dataset("video", "", [Drive(path.stem, max(count, 1), frames, labelled=False)], real_stamps=True)
+
+def _check_whole(path: Path, stream: Any, times: list[int]) -> None:
+    """Against the picture's own stated length. The file's may be its sound's, and a count of frames an estimate."""
+    stated = float((stream.duration or 0) * stream.time_base)
+    with suppress(KeyError, ValueError):  # Matroska keeps it in a tag
+        hours, minutes, seconds = map(float, stream.metadata["DURATION"].split(":"))
+        stated = 3600 * hours + 60 * minutes + seconds - float((times or [0])[0] * stream.time_base)
+    if len(times) > 1:
+        lasted, longest = (
+            float(ticks * stream.time_base) for ticks in (times[-1] - times[0], int(np.diff(times).max()))
+        )
+        if lasted + longest + 1 < stated and len(times) != stream.frames:
+            raise DataError(f"{path} is damaged: it ends after {lasted:.1f} of {stated:.1f} seconds")
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    try:
+        # A playlist could otherwise name addresses on the network.
+        with av.open(str(path.resolve()), options={"protocol_whitelist": "file"}) as container:
+            if not container.streams.video:
+                raise DataError(f"{path} has no picture")
+            yield container.streams.best("video")
+    except av.FFmpegError as error:
+        raise DataError(f"{path} is neither a bag nor a whole video: {error.strerror}") from error
 
 
 @contextmanager
@@ -42,16 +67,18 @@ def video_writer(path: Path, fps: float, *, replace: bool = False) -> Iterator[C
     """Yield a function that appends an RGB picture. All take the size of the first."""
     if path.suffix.lower() not in (".mp4", ".avi", ".mkv", ".mov"):
         raise DataError(f"{path}: a video's name ends in .mp4, .avi, .mkv or .mov")
-    with staged(path, replace=replace) as draft, ExitStack() as stack:
-        writer, size = cv2.VideoWriter(), (0, 0)
-        stack.callback(writer.release)
+    try:
+        with staged(path, replace=replace) as draft, av.open(str(draft.resolve()), "w") as container:
+            stream: Any = container.add_stream("mpeg4", Fraction(fps).limit_denominator(100))
 
-        def append(picture: np.ndarray) -> None:
-            nonlocal size
-            if not writer.isOpened():
-                size = (picture.shape[1] // 2 * 2, picture.shape[0] // 2 * 2)
-                if not writer.open(str(draft), cv2.VideoWriter.fourcc(*"mp4v"), round(fps, 2), size):
-                    raise DataError(f"OpenCV cannot write the video {path}")
-            writer.write(cv2.cvtColor(cv2.resize(picture, size), cv2.COLOR_RGB2BGR))
+            def append(picture: np.ndarray) -> None:
+                if not stream.codec_context.is_open:
+                    stream.width, stream.height = picture.shape[1] // 2 * 2, picture.shape[0] // 2 * 2
+                    stream.bit_rate = round(stream.width * stream.height * fps)
+                fitted: Any = cv2.resize(picture, (stream.width, stream.height))
+                container.mux(stream.encode(av.VideoFrame.from_ndarray(fitted, format="rgb24")))
 
-        yield append
+            yield append
+            container.mux(stream.encode())
+    except av.FFmpegError as error:
+        raise DataError(f"cannot write the video {path}: {error.strerror}") from error

@@ -54,6 +54,11 @@ class Checkpoint:
         return [names[index] for index in sorted(names)]
 
     @property
+    def reduces_labels(self) -> bool:
+        """Whether it was trained on label files in which 0 is no class, and class k is stored as k + 1."""
+        return bool(self.processor.get("do_reduce_labels") or self.processor.get("reduce_labels"))
+
+    @property
     def normalisation(self) -> tuple[Tensor, Tensor]:
         """Mean and deviation, (1, 3, 1, 1), for an image in 0..1."""
         options = _processing(self.config, self.processor)

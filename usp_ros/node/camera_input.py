@@ -11,8 +11,10 @@ from rclpy.qos import QoSProfile, ReliabilityPolicy, qos_profile_sensor_data
 from sensor_msgs.msg import CameraInfo
 
 from usp_ros.data.bag_writer import camera_info_topic
+from usp_ros.data.decode import LIVE_VIDEO_REMEDY
+from usp_ros.data.message_types import VIDEO_TYPES
 from usp_ros.node import environment
-from usp_ros.node.messages import IMAGE_CLASSES
+from usp_ros.node.messages import IMAGE_CLASSES, latched
 from usp_ros.node.qos import Overrides
 
 try:
@@ -31,6 +33,7 @@ class CameraInput:
         overrides: Overrides,
         on_frame: Callable[[Any], None],
         on_info: Callable[[CameraInfo], None],
+        on_latched_info: Callable[[CameraInfo], None],
     ) -> None:
         self._node, self._on_frame, self._name = node, on_frame, topic
         self.topic = node.resolve_topic_name(topic)
@@ -40,9 +43,12 @@ class CameraInput:
         self.frames = self.lost = self._known_publishers = 0
         self._wanted = ("sensor_msgs/msg/Image", True)
         self._subscription = self._subscribe()
-        self._info = node.create_subscription(
-            CameraInfo, camera_info_topic(self.topic), on_info, qos_profile_sensor_data
-        )
+        # No one subscription hears both a best-effort publisher, and a latched one that has published already.
+        quiet = SubscriptionEventCallbacks(incompatible_qos=lambda _: None)
+        self._infos = [
+            node.create_subscription(CameraInfo, camera_info_topic(self.topic), heard, qos, event_callbacks=quiet)
+            for heard, qos in ((on_info, qos_profile_sensor_data), (on_latched_info, latched()))
+        ]
 
     def follow(self) -> None:
         """A best-effort subscriber loses large frames, and a reliable one hears no best-effort publisher."""
@@ -74,6 +80,8 @@ class CameraInput:
                 if IMAGE_CLASSES.keys() & kinds and not name.startswith(own) and self._node.count_publishers(name)
             ]
             return f"nothing publishes {self.topic}. Image topics that exist: {', '.join(sorted(others)) or 'none'}"
+        if all(p.topic_type in VIDEO_TYPES for p in publishers):
+            return f"{self.topic} is H.264, H.265 or other video ({publishers[0].topic_type}). {LIVE_VIDEO_REMEDY}"
         if not any(p.topic_type in IMAGE_CLASSES for p in publishers):
             return (
                 f"{self.topic} has the wrong type, {publishers[0].topic_type}; name an Image or CompressedImage topic"
@@ -83,8 +91,8 @@ class CameraInput:
         return f"{self.topic} has a publisher, but it is silent or its frames are lost in transport. {remedy()}"
 
     def close(self) -> None:
-        self._node.destroy_subscription(self._subscription)
-        self._node.destroy_subscription(self._info)
+        for subscription in (self._subscription, *self._infos):
+            self._node.destroy_subscription(subscription)
 
     def _publishers(self) -> list[Any]:
         return self._node.get_publishers_info_by_topic(self.topic, no_mangle=False)

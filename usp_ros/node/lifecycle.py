@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import partial
@@ -23,7 +23,7 @@ from usp_ros.node import diagnostics
 from usp_ros.node.camera_input import CameraInput
 from usp_ros.node.logs import log_to_ros
 from usp_ros.node.outputs import Outputs
-from usp_ros.node.parameters import Configuration, Parameters
+from usp_ros.node.parameters import Configuration, Parameters, unused_files
 from usp_ros.node.qos import Overrides
 from usp_ros.node.recorder import Recorder
 from usp_ros.node.services import Services
@@ -45,12 +45,14 @@ class _Pipeline:
 
 
 class UspNode(LifecycleNode):
-    def __init__(self) -> None:
+    def __init__(self, arguments: Sequence[str]) -> None:
         super().__init__("usp")
         log_to_ros(self.get_logger())
         self.pipeline: _Pipeline | None = None
         self.last_error = ""
         self.parameters = Parameters(self, self._apply)
+        for file in unused_files(self.resolve_topic_name("~"), arguments):
+            _log.warning("nothing in %s is for this node; its parameters go under /** or the node's full name", file)
         self._controls = Services(self, lambda: self.parameters.current.node)
         self._diagnostics = self.create_publisher(DiagnosticArray, "/diagnostics", 5)
         self._reported: tuple[float, list[str]] = (0.0, [])
@@ -128,7 +130,8 @@ class UspNode(LifecycleNode):
             pipeline.worker = self._start_worker(adapter, pipeline.outputs)
         for name, camera in chosen.cameras.items():
             on_frame, on_info = partial(self._on_frame, pipeline, name), partial(pipeline.outputs.pass_on, name)
-            pipeline.inputs[name] = CameraInput(self, camera.topic, pipeline.overrides, on_frame, on_info)
+            on_latched = partial(pipeline.outputs.latched_infos.__setitem__, name)
+            pipeline.inputs[name] = CameraInput(self, camera.topic, pipeline.overrides, on_frame, on_info, on_latched)
         pipeline.overrides.refuse_unused()
         if chosen.node.record:
             path = Path(chosen.node.record).expanduser() / f"usp_{datetime.now():%Y%m%d_%H%M%S_%f}"

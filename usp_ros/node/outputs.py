@@ -1,5 +1,6 @@
 """The node's publishers, and the worker's way in and out of ROS."""
 
+import copy
 import io
 import logging
 import time
@@ -68,6 +69,8 @@ class Outputs:
             "legend": image_message(Header(), legend(labels)),
         }
         self._latency: dict[str, float] = {}
+        self.latched_infos: dict[str, CameraInfo] = {}
+        self._informed: set[str] = set()  # the cameras whose info has been passed on since their last mask
 
     def open(self) -> None:
         for topic, message in self._constants.items():
@@ -89,6 +92,7 @@ class Outputs:
         recorder.add(self._node.resolve_topic_name("~/labels"), self._constants["labels"])
 
     def pass_on(self, camera: str, info: CameraInfo) -> None:
+        self._informed.add(camera)
         self._send(camera, "camera_info", info)
 
     def decode(self, arrival: Arrival) -> np.ndarray:
@@ -122,6 +126,11 @@ class Outputs:
             model_revision=prediction.revision,
             disagreement=prediction.disagreement,
         )
+        if camera in self.latched_infos and camera not in self._informed:  # sent once, but wanted with each mask
+            info = copy.deepcopy(self.latched_infos[camera])
+            info.header.stamp = arrival.message.header.stamp
+            self._send(camera, "camera_info", info)
+        self._informed.discard(camera)
         recorded = _RECORDED_PICTURES if self.recorder else ()
         wanted = [
             name for name in PICTURES if name in recorded or self._publishers[camera][name].get_subscription_count()

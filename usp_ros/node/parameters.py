@@ -1,9 +1,13 @@
 """The declared settings as ROS parameters."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
+from itertools import pairwise
+from pathlib import Path
 from typing import Any
 
+import yaml
 from rcl_interfaces.msg import FloatingPointRange, IntegerRange, ParameterDescriptor, SetParametersResult
 from rclpy.node import Node
 from rclpy.parameter import Parameter
@@ -96,6 +100,22 @@ class Parameters:
             self.sync()
         self._on_change(proposed)
         return SetParametersResult(successful=True)
+
+
+def unused_files(node: str, arguments: Sequence[str]) -> list[str]:
+    """The parameter files that have no section for the node of this full name. ROS passes over them in silence."""
+
+    def applies(section: Any, name: str) -> bool:
+        if not isinstance(section, dict):
+            return False
+        pattern = "".join(
+            {"**": "(/[^/]+)*", "*": "/[^/]+"}.get(word, f"/{re.escape(word)}") for word in name.split("/") if word
+        )
+        here = "ros__parameters" in section and re.fullmatch(pattern, node)
+        return bool(here) or any(applies(inner, f"{name}/{key}") for key, inner in section.items())
+
+    files = [file for option, file in pairwise(arguments) if option == "--params-file"]
+    return [file for file in files if not applies(yaml.load(Path(file).read_bytes(), yaml.BaseLoader), "")]
 
 
 def _descriptor(rule: Rule) -> ParameterDescriptor:

@@ -12,9 +12,11 @@ from typing import Any
 from rclpy.serialization import serialize_message
 from rosbags.typesys import get_types_from_msg
 
-from usp_ros.data.bag_writer import TYPES, open_writer
+from usp_ros.data.bag_writer import open_writer
+from usp_ros.data.message_types import TYPES
+from usp_ros.data.storage import Topic
 from usp_ros.errors import DataError
-from usp_ros.msg import FrameStatus, Labels
+from usp_ros.msg import FrameStatus
 
 _log = logging.getLogger(__name__)
 
@@ -30,8 +32,7 @@ def _definition(kind: Any) -> str:
     return "\n".join(f"{re.sub('sequence<(.*)>', lambda m: m[1] + '[]', spelling.get(t, t))} {n}" for n, t in fields)
 
 
-for _kind in (FrameStatus, Labels):
-    TYPES.register(get_types_from_msg(_definition(_kind), type_name(_kind)))
+TYPES.register(get_types_from_msg(_definition(FrameStatus), type_name(FrameStatus)))
 
 
 class Recorder:
@@ -59,7 +60,7 @@ class Recorder:
         try:
             with open_writer(self.path, storage) as bag:
                 for topic, moment, message in entries:
-                    bag.write_raw(topic, type_name(type(message)), moment, serialize_message(message))
+                    bag.write_raw(Topic(topic, type_name(type(message))), moment, serialize_message(message))
         except (OSError, DataError) as error:
             self.failure = f"recording to {self.path} stopped: {error}"
             _log.error("%s", self.failure)

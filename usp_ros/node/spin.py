@@ -14,7 +14,7 @@ from usp_ros.node.lifecycle import UspNode
 def spin_node(arguments: Sequence[str], stop: threading.Event, leaving: ExitStack) -> None:
     """Closing `leaving` takes the node off the ROS graph. Another thread may do that, if this one is held up."""
     context.init(arguments)
-    node = UspNode()
+    node = UspNode(arguments)
     leaving.callback(node.destroy_node)
     try:
         node.autostart()

@@ -1,5 +1,6 @@
 """Publishing a bag to a running node, at its own pace or in lockstep."""
 
+import heapq
 import importlib
 import logging
 import time
@@ -8,16 +9,19 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
+from rclpy.exceptions import InvalidTopicNameException
 from rclpy.qos import QoSProfile
 from rclpy.serialization import deserialize_message
 from rclpy.time import Time
-from rosbags.interfaces import Connection
+from rclpy.validate_full_topic_name import validate_full_topic_name
 from rosgraph_msgs.msg import Clock
 from sensor_msgs.msg import Image
 from std_msgs.msg import Header
 
 from usp_ros.data.bag_reader import Bag
 from usp_ros.data.bag_writer import IMAGE_TOPIC, camera_info_topic, stamp_of
+from usp_ros.data.message_types import IMAGE, TYPES, types_of, was_latched
+from usp_ros.data.storage import Topic
 from usp_ros.errors import UspError
 from usp_ros.msg import FrameStatus
 from usp_ros.node.messages import STATUS_TYPE, full_name, latched
@@ -25,6 +29,7 @@ from usp_ros.tools.session import Tool
 
 _log = logging.getLogger(__name__)
 _CLOCK_PERIOD = 0.02
+_LONGEST_GAP = 30.0  # seconds. A longer one is a pause in the recording, or a clock that was set.
 # A new process can miss its peers' greetings. Fast DDS repeats them every 3 s, and their topics within 1 s more.
 _DISCOVERY_SECONDS = 4.0
 
@@ -44,12 +49,14 @@ class Player:
     def __init__(self, tool: Tool, bag: Bag, playback: Playback) -> None:
         self._tool, self._bag, self._playback = tool, bag, playback
         self.source = bag.image_topic(playback.topic)
-        self.frames = bag.count(self.source)
+        self.frames, self.sent = bag.count(self.source), 0
+        self._video = bag.is_video(self.source)  # it is sent decoded, which is what a node can take
+        self._topics = [Topic(t.name, IMAGE) if self._video and t.name == self.source else t for t in bag.counts]
         self.node = ""  # the usp node that listens, if it is one
         self.outputs = ""  # its prefix for this camera
         self.on_status: Callable[[FrameStatus], None] = lambda _: None
         self._target = ""  # the topic that it listens to
-        self._publishers: dict[int, Any] = {}
+        self._publishers: dict[Topic, Any] = {}
         self._answered: set[int] = set()
         self._origin = (0, 0.0)  # a bag time, and when it was played
         self._clock = tool.node.create_publisher(Clock, "/clock", 10)
@@ -60,7 +67,11 @@ class Player:
     def connect(self) -> None:
         """Wait until a node listens, which may first have to download its model."""
         tool, playback = self._tool, self._playback
-        targets = [tool.node.resolve_topic_name(playback.to)] if playback.to else [self.source, IMAGE_TOPIC]
+        targets = (
+            [tool.node.resolve_topic_name(playback.to)]
+            if playback.to
+            else [*filter(_is_valid, [self.source]), IMAGE_TOPIC]
+        )
         deadline = time.monotonic() + playback.timeout
 
         def found() -> bool:
@@ -77,9 +88,9 @@ class Player:
         self._advertise(target)
         kind, answers = (FrameStatus, f"{self.outputs}/status") if self.node else (Image, playback.masks or "")
         self._answers = tool.node.create_subscription(kind, answers, self._on_answer, matching_qos(tool, answers))
-        cameras = [c for c in self._bag.connections if c.topic == self.source]
+        cameras = [topic for topic in self._topics if topic.name == self.source]
         if not tool.spin_until(lambda: self._matched(target, cameras), max(10, deadline - time.monotonic())):
-            raise UspError(f"the node on {target} does not take a {cameras[0].msgtype}")
+            raise UspError(f"the node on {target} does not take a {cameras[0].kind}")
 
     def play(self, after_frame: Callable[[bytes], object] = lambda _: None, *, others_listen: bool = True) -> None:
         if others_listen or not self.node:  # only our own node can be asked whether it is ready
@@ -98,22 +109,28 @@ class Player:
 
     def _play_once(self, after_frame: Callable[[bytes], object]) -> None:
         tool, playback, stamp = self._tool, self._playback, None
-        for index, (connection, moment, raw) in enumerate(self._bag.records()):
-            if index == 0 or playback.lockstep:
+        names, before = {topic.name for topic in self._publishers} - ({self.source} if self._video else set()), None
+        streams = [self._bag.records(names), *([self._bag.as_images(self.source)] if self._video else [])]
+        for topic, moment, raw in heapq.merge(*streams, key=lambda record: record[1]):
+            if gap := before is not None and moment - before > 1e9 * _LONGEST_GAP and (moment - before) / 1e9:
+                _log.warning("skipping a gap of %.0f s in the bag", gap)
+            if before is None or gap or playback.lockstep:
                 self._origin = (moment, time.monotonic())
+            before = moment
             while not playback.lockstep and (early := (moment - self.bag_time()) / 1e9 / playback.rate) > 0:
                 self._tell_time(min(moment, self.bag_time()))
                 tool.spin(min(early, _CLOCK_PERIOD))
-            if connection.id not in self._publishers:
+            if topic not in self._publishers:
                 continue
             self._tell_time(moment)
-            if connection.topic != self.source:
-                self._publishers[connection.id].publish(raw)
+            if topic.name != self.source:
+                self._publishers[topic].publish(raw)
                 continue
             # An image starts with its header.
             stamp = Time.from_msg(deserialize_message(raw[:512], Header).stamp).nanoseconds
             self._answered.clear()
-            self._publishers[connection.id].publish(raw)
+            self._publishers[topic].publish(raw)
+            self.sent += 1
             tool.spin(0)
             if playback.lockstep:
                 self._await(stamp)
@@ -161,27 +178,26 @@ class Player:
         siblings = self._tool.get_parameter(node, "cameras").string_array_value
         return len(siblings) == 1 or target.endswith(topic)
 
-    def _matched(self, target: str, cameras: list[Connection]) -> bool:
+    def _matched(self, target: str, cameras: list[Topic]) -> bool:
         endpoints = self._tool.node.get_subscriptions_info_by_topic(target)
-        ready = any(s.topic_type == cameras[0].msgtype and self.node in ("", full_name(s)) for s in endpoints)
-        return ready and self._publishers[cameras[0].id].get_subscription_count() > 0
+        ready = any(s.topic_type == cameras[0].kind and self.node in ("", full_name(s)) for s in endpoints)
+        return ready and self._publishers[cameras[0]].get_subscription_count() > 0
 
     def _advertise(self, target: str) -> None:
         renamed = {self.source: target, camera_info_topic(self.source): camera_info_topic(target)}
-        for connection in self._bag.connections:
-            topic = renamed.get(connection.topic, connection.topic)
+        for topic in self._topics:
+            name = renamed.get(topic.name, topic.name)
             # Recorded outputs would pass for the node's own, and a recorded clock would fight ours.
-            taken = topic in ("/clock", self._playback.masks) or (self.node and topic.startswith(f"{self.node}/"))
-            if taken or (connection.topic not in renamed and topic in renamed.values()):
+            taken = name in ("/clock", self._playback.masks) or (self.node and name.startswith(f"{self.node}/"))
+            if taken or (topic.name not in renamed and name in renamed.values()):
                 continue
-            try:
-                module, _, name = connection.msgtype.replace("/", ".").rpartition(".")
-                kind = getattr(importlib.import_module(f"{module.partition('.')[0]}.msg"), name)
-            except (ImportError, AttributeError):
-                _log.warning("not replaying %s: its type %s is not installed", topic, connection.msgtype)
-                continue
-            qos = latched(100) if _was_latched(connection) and connection.topic != self.source else QoSProfile(depth=10)
-            self._publishers[connection.id] = self._tool.node.create_publisher(kind, topic, qos)
+            if not _is_valid(name):
+                _log.warning("not replaying %s: ROS 2 allows no such name", name)
+            elif (kind := _installed(topic)) is None:
+                _log.warning("not replaying %s: its type %s is not installed, or has other fields", name, topic.kind)
+            else:
+                qos = latched(100) if was_latched(topic) and topic.name != self.source else QoSProfile(depth=10)
+                self._publishers[topic] = self._tool.node.create_publisher(kind, name, qos)
 
     @contextmanager
     def _no_shedding(self) -> Iterator[None]:
@@ -204,6 +220,19 @@ def matching_qos(tool: Tool, topic: str) -> QoSProfile:
     return QoSProfile(depth=20, **offered)
 
 
-def _was_latched(connection: Connection) -> bool:
-    offered = getattr(connection.ext, "offered_qos_profiles", ())
-    return bool(getattr(connection.ext, "latching", 0)) or any(q.durability.name == "TRANSIENT_LOCAL" for q in offered)
+def _is_valid(name: str) -> bool:
+    with suppress(InvalidTopicNameException):
+        return validate_full_topic_name(name if name.startswith("/") else f"/{name}")
+    return False
+
+
+def _installed(topic: Topic) -> Any | None:
+    """ROS 1 has types of the same names as ROS 2's, with other fields."""
+    if topic.encoding == "ros1" and topic.kind in TYPES.fielddefs and types_of(topic) is not TYPES:
+        return None
+    with suppress(ImportError, AttributeError, ValueError):
+        package, _, name = topic.kind.split("/")
+        return (
+            getattr(importlib.import_module(f"{package}.msg"), name) if topic.encoding in ("cdr", "ros1", "") else None
+        )
+    return None

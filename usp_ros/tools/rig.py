@@ -20,12 +20,12 @@ from usp_ros.tools.session import Tool
 _FRAMES = 24
 
 
-def camera_frames(data: Path | None, size: str) -> list[np.ndarray]:
+def camera_frames(data: Path | None, size: str, bit_depth: int) -> list[np.ndarray]:
     """Some frames of one weather, at the camera's size."""
     shape = input_size(Settings(size=size).size, 1920, 1080)
     if data is None:
         return [cv2.resize(frame.image, shape) for frame in demo_dataset(_FRAMES).select(["fog"]).drives[0].frames()]
-    with open_dataset(data) as dataset:
+    with open_dataset(data, bit_depth=bit_depth) as dataset:
         return [cv2.resize(frame.image, shape) for frame in islice(dataset.drives[0].frames(), _FRAMES)]
 
 
