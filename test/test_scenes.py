@@ -194,6 +194,16 @@ def test_another_camera_changes_no_mask(make_adapter, drives, fog, rear):
             both.follow_up(prediction)
 
 
+def test_dense_fog_with_only_a_lane_marking_teaches_nothing_and_is_unsure(drives):
+    adapting, source = (AdaptiveSegmenter.from_pretrained("demo", method=name) for name in ("usp", "source"))
+    for number in range(8):
+        veil = np.full((192, 320, 3), 200 - 3 * number, np.uint8)
+        image = noisy(cv2.line(veil, (170, 150), (200 + 9 * number, 191), (235,) * 3, 3), 4, number)
+        result = adapting(image)
+        assert result.trusted and np.array_equal(result.mask, source(image).mask)
+        assert result.confidence[:120].mean() < 5 and result.confidence[160:, 180:220].any()
+
+
 def test_nothing_is_invented_on_an_unlit_road(make_adapter, drives):
     beam = np.exp(-(((ROWS - 150) / 35) ** 2) - ((COLUMNS - 160) / 45) ** 2)[..., None]
     dark, adapter = drawn(drives["clear"], lambda image, n: noisy(image * beam + 2, 1, n)), make_adapter()

@@ -30,6 +30,7 @@ class Fault(Enum):
 class Look:
     fault: Fault | None
     dark: bool  # as 12-bit data is, when it is read as 16-bit
+    washed_out: bool  # as in fog that leaves only the nearest markings
     seen: np.ndarray  # (rows, columns) of cells: false where the picture shows nothing
     weather: np.ndarray  # a frame is within about 1 of its weather's mean
     thumbnail: np.ndarray  # coarse enough to average sensor noise away
@@ -54,7 +55,11 @@ def inspect(frame: np.ndarray) -> Look:
         cv2.cvtColor(doubled, cv2.COLOR_RGB2GRAY).astype(np.float32), _GRID, interpolation=cv2.INTER_AREA
     )
     edges = _edges(small)
-    seen = _seen(cv2.resize(pixels, _CELLS, interpolation=cv2.INTER_AREA), edges, min(_UNLIT, peak / 5))
+    colours, roughness = (cv2.resize(maps, _CELLS, interpolation=cv2.INTER_AREA) for maps in (pixels, edges))
+    lower, median, upper = _quantiles(roughness, 0.25, 0.5, 0.75)
+    # Nearly all of such a picture is faintly and equally rough, and that is the sensor's noise.
+    washed_out = bool(upper < 2.3 * lower and median < 2 * _SMOOTH)
+    seen = _seen(colours, roughness, min(_UNLIT, peak / 5), max(_SMOOTH, 1.6 * median * washed_out))
     sharp = _stand_out(edges, _FAINTEST_EDGE) or _stand_out(_edges(cv2.pyrDown(small)), 4 * _FAINTEST_EDGE)
     faults = {
         Fault.BLIND: not sharp or seen.mean() < 0.02,
@@ -65,6 +70,7 @@ def inspect(frame: np.ndarray) -> Look:
     return Look(
         fault=next((fault for fault, found in faults.items() if found), None),
         dark=peak <= 16,
+        washed_out=washed_out,
         seen=seen & sharp,
         weather=weather_key(grey, float(detail.mean()), cv2.mean(pixels)[:3]),
         thumbnail=cv2.resize(grey, (20, 12), interpolation=cv2.INTER_AREA),
@@ -101,11 +107,10 @@ def _noise_rows(grey: np.ndarray, detail: np.ndarray) -> bool:
     return bool(((steps > 45) & (steps > grey.reshape(_BANDS, -1).std(1))).sum() >= _BANDS // 4)
 
 
-def _seen(colours: np.ndarray, edges: np.ndarray, black: float) -> np.ndarray:
+def _seen(colours: np.ndarray, roughness: np.ndarray, black: float, smooth: float) -> np.ndarray:
     """All but the unlit patches, and large smooth ones that cannot be sky."""
-    roughness = cv2.resize(edges, _CELLS, interpolation=cv2.INTER_AREA)
     unlit = _patches((colours.max(2) < black) & (roughness < 3 * _SMOOTH), 5)
-    count, patches = cv2.connectedComponents(_patches(roughness < _SMOOTH, 7))
+    count, patches = cv2.connectedComponents(_patches(roughness < smooth, 7))
     blank = np.zeros(patches.shape, bool)
     for patch in (patches == number for number in range(1, count)):
         red, _, blue = colours[patch].mean(0)

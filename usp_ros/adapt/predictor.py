@@ -91,7 +91,9 @@ class Predictor:
             else:
                 mask = item.frame.new_full(item.frame.shape[:2], 255)
             tensors[item.camera] = mask if covered is None else mask.masked_fill_(covered, 255)
-            if settings.guard and not item.look.seen.all():
+            if settings.guard and item.look.washed_out:  # the losses would ask for a street, and get one
+                valid = torch.zeros_like(valid)
+            elif settings.guard and not item.look.seen.all():
                 valid = valid * F.interpolate(
                     upload(item.look.seen, images.device)[None, None].float(), images.shape[2:]
                 )

@@ -188,8 +188,8 @@ class Usp(Method):
     def _source(self, sample: Sample, pause: Pause) -> tuple[Tensor, Tensor]:
         """The source's logits, and how far its features are from those of its training data."""
         output = self.network.serving({}, pause)(self.network.normalise(sample.image))
-        unknown = sample.look.new_full((), bounds.UNKNOWN_SHIFT)
-        return output.logits, self._statistics(output, sample, class_matching=True) if self._measures else unknown
+        shift = self._statistics(output, sample, class_matching=True) if self._measures else bounds.UNKNOWN_SHIFT
+        return output.logits, shift * sample.valid.amax()
 
     def _statistics(self, output: Output, sample: Sample, class_matching: bool) -> Tensor:
         assert output.features is not None
