@@ -36,7 +36,7 @@ def test_transitions_repeat_without_leaking(tool, tmp_path, fog):
         node.set("prompt_pull", 0.5)
         node.set("method", "tent")
         assert tool.get_parameter(node.name, "learning_rate").double_value == 7.5e-6
-        with pytest.raises(SettingError, match="prompt"):
+        with pytest.raises(SettingError, match="declared"):
             node.set("prompt", "S")
         node.set("method", "usp")
         process, held = psutil.Process(node.process.pid), []

@@ -200,6 +200,7 @@ def test_a_step_that_goes_too_far_shows_in_status_log_and_diagnostics(node, fog)
 
 def test_a_blind_camera_gives_no_class_and_no_confidence_and_a_warning(node, fog):
     confidence = node.listen("camera/confidence")
+    confidence.clear()
     node.meet()
     status, mask = node.send(mud(fog[0], 0))
     assert (mask == 255).all() and not pixels(node.until(lambda: confidence)[0]).any()

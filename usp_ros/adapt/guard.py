@@ -93,7 +93,9 @@ class Guard:
     def set_pace(self, outcome: Outcome) -> bool:
         """Returns whether the step went so far that none of it stood."""
         if outcome.stride:
-            self.record.pace = min(1.0, self.record.pace * min(1.1, GOOD_STRIDE / outcome.stride))
+            # Rates that are several times too high move the output mostly by noise, so they get shorter steps.
+            wanted = GOOD_STRIDE if self.record.pace > 0.25 else GOOD_STRIDE / 5
+            self.record.pace = min(1.0, self.record.pace * min(1.1, wanted / outcome.stride))
         return outcome.stride > LONGEST_STRIDE
 
     def passed(self) -> None:
