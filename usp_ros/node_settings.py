@@ -16,7 +16,7 @@ class NodeSettings:
         "Under load, skip learning to keep the masks coming. If false, each frame waits for the last step.",
         live=True,
     )
-    # A step costs about four frames, so this is what one step in twenty frames takes.
+    # A step costs about five frames, so this is what one step in 25 frames takes.
     min_learning_share: float = setting(
         0.16, "The share of a CPU's time that learning keeps under overload.", limits=(0, 0.9), live=True
     )
