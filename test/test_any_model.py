@@ -15,6 +15,7 @@ from test_model import stock_model
 
 from usp_ros.adapt import state
 from usp_ros.adapt.adapter import Adapter
+from usp_ros.data.demo_drive import CLASSES
 from usp_ros.errors import ModelError
 from usp_ros.model.checkpoint import from_stock, load_checkpoint
 from usp_ros.model.network import Network
@@ -52,7 +53,7 @@ def family(name):
     if backbone:
         options = options | {"backbone_config": transformers.AutoConfig.for_model(backbone[0], **backbone[1])}
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(kind, **options, num_labels=9)
+    config = transformers.AutoConfig.for_model(kind, **options, id2label=dict(enumerate(CLASSES)))
     model = transformers.AutoModelForSemanticSegmentation.from_config(config)
     for layer in model.modules():
         if isinstance(layer, torch.nn.Conv2d):  # as initialised, some models' signal fades to nothing

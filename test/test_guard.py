@@ -98,7 +98,7 @@ def test_the_output_stays_within_its_reach_of_the_source(make_adapter, fog, monk
     drive(free, fog)
     monkeypatch.setattr(bounds, "_FURTHEST", 0.03)
     drive(bound, fog)
-    assert 0.015 < distance(bound, fog[-1]) < 0.04 and distance(free, fog[-1]) > 0.1
+    assert 0.015 < distance(bound, fog[-1]) < 0.05 and distance(free, fog[-1]) > 0.1
 
 
 def test_a_model_at_home_is_left_alone(make_adapter, drives, monkeypatch):

@@ -10,7 +10,7 @@ from helpers import drive, learned, miou, noisy, predict, same
 from PIL import Image
 from scenes import BLINDNESS, BORDERS, COLUMNS, POOR_SIGHT, ROWS, covered, jpeg, mud, wiper
 
-from usp_ros.adapt import bounds, weathers
+from usp_ros.adapt import weathers
 from usp_ros.adapt.look import inspect
 from usp_ros.api import AdaptiveSegmenter
 from usp_ros.data.demo_drive import PERSON
@@ -210,7 +210,7 @@ def test_nothing_is_invented_on_an_unlit_road(make_adapter, drives):
     for frame in dark:
         (adapted,), source = drive(adapter, [frame.image]), predict(adapter, frame.image, source_only=True)
         assert not adapted.look.fault and (adapted.mask == PERSON).sum() <= (source.mask == PERSON).sum() + 20
-    assert adapter.shifts["camera"] > bounds.AT_HOME
+        assert not adapted.look.seen[:8].any() and adapted.look.seen[18, 20]
 
 
 @pytest.mark.parametrize("name", ["dark", "thick fog"])

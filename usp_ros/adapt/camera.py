@@ -52,7 +52,8 @@ class Camera:
             self.cover.note(uncovered, moved)
         # A broken transfer leaves a flat tail, of another length each time. One that stays is a bonnet.
         tail = uncovered.bands[1].depth
-        torn = before and tail > len(uncovered.frame) / 8 and abs(tail - before[1].depth) >= 8
+        emerged = before and not before[1].depth and before[1].has_colour(uncovered.bands[1].colour)
+        torn = before and not emerged and tail > len(uncovered.frame) / 8 and abs(tail - before[1].depth) >= 8
         return look.fault or (Fault.CORRUPT if torn else Fault.STUCK if history.repeats >= _STUCK_AFTER else None)
 
     def standing(self, look: Look) -> bool:

@@ -20,7 +20,10 @@ class Band(NamedTuple):
     """A straight border along a whole side."""
 
     depth: int = 0
-    colour: tuple[float, ...] = ()
+    colour: tuple[float, ...] = ()  # also of a flat side whose step has not shown yet
+
+    def has_colour(self, colour: tuple[float, ...]) -> bool:
+        return bool(self.colour and colour and np.abs(np.subtract(self.colour, colour)).max() <= _FLAT)
 
 
 @dataclass(frozen=True)
@@ -68,7 +71,7 @@ class _Outline(NamedTuple):
 
     def is_border(self, grey: np.ndarray) -> bool:
         return self.age >= _STILL_FRAMES and bool(
-            (np.abs(grey[self.patch] - np.int16(self.grey)) > _STEP).mean() < 0.03
+            (np.abs(grey[self.patch].astype(int) - self.grey) > _STEP).mean() < 0.03
         )
 
 
@@ -131,8 +134,8 @@ def _band(rows: np.ndarray, known: Band) -> Band:
         if len(steps) and np.median(gaps[max(0, steps[0] - 3)]) <= 3 and steps[0] > 3 * (colour.max() > 20):
             settled = known.depth and abs(steps[0] - known.depth) <= _BLEED
             return Band(known.depth if settled else int(steps[0]), tuple(colour))
-    holds = 0 < known.depth < flat + 8 and np.abs(colour - known.colour).max() <= _FLAT
-    return known if holds else Band()
+    holds = 0 < known.depth < flat + 8 and known.has_colour(tuple(colour))
+    return known if holds else Band(0, tuple(colour))
 
 
 def _follow(grey: np.ndarray, seed: tuple[int, int], before: _Outline | None) -> _Outline | None:
@@ -145,12 +148,12 @@ def _follow(grey: np.ndarray, seed: tuple[int, int], before: _Outline | None) ->
     flags = 4 | cv2.FLOODFILL_FIXED_RANGE | cv2.FLOODFILL_MASK_ONLY
     cv2.floodFill(grey, flooded, seed[::-1], (0,), (_FLAT,), (_FLAT,), flags)
     patch = cv2.morphologyEx(flooded[1:-1, 1:-1], cv2.MORPH_OPEN, np.ones((3, 3), np.uint8)) > 0
-    if patch.sum() < 100 or (cv2.absdiff(grey, np.full_like(grey, level))[patch] <= 1).mean() < 0.6:
+    if patch.sum() < 100 or (cv2.absdiff(grey, np.full_like(grey, level))[patch] <= 2).mean() < 0.6:
         return None
     if not before or abs(before.grey - level) > 3 or not (kept := patch & before.patch).any():
         return _Outline(patch, level, 0)
     ring = _grown(kept, 3) & ~_grown(kept, 2)
-    stands_out = ring.any() and (np.abs(grey[ring] - np.int16(level)) > _STEP).mean() > 0.6
+    stands_out = ring.any() and (np.abs(grey[ring].astype(int) - level) > _STEP).mean() > 0.6
     still = stands_out and (before.patch ^ kept).sum() < 0.5 * ring.sum()
     return _Outline(kept, level, (before.age + 1) * bool(still))
 
