@@ -31,5 +31,5 @@ gpu-check:
 
 .venv/.installed: pyproject.toml requirements.txt setup.py CMakeLists.txt $(wildcard msg/*.msg) constraints-dev.txt
 	$(PYTHON) -m venv .venv
-	.venv/bin/pip install --quiet --constraint constraints-dev.txt --editable '.[ros,dev]'
+	.venv/bin/pip install --quiet --constraint constraints-dev.txt --editable '.[ros,cpu,dev]'
 	touch $@

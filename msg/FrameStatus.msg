@@ -7,7 +7,7 @@ bool trusted            # false for a refused, blind, black, saturated, stuck or
 string reason           # why the mask is not trusted; empty if it is
 
 float32 latency_ms      # from the frame's arrival until its mask was sent
-float32 network_ms      # of that, the prompt and the network; on CUDA, only their launch
+float32 network_ms      # of that, the prompt and the network
 uint32 frames_skipped   # frames replaced by a newer one since the previous status
 float32 mean_entropy    # 0 to 1
 

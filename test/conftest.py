@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -16,6 +17,8 @@ from usp_ros.runtime.process import tune
 from usp_ros.settings import Settings
 
 os.environ["HF_HUB_OFFLINE"] = "1"
+_cache = tempfile.TemporaryDirectory()
+os.environ["XDG_CACHE_HOME"] = _cache.name
 tune()
 if importlib.util.find_spec("rclpy"):
     go_private()
@@ -31,7 +34,7 @@ def heard_by_caplog():
 
 @pytest.fixture(scope="session")
 def network():
-    return load_network(Settings(model="demo", device="cpu"))
+    return load_network(Settings(model="demo", device="cpu", engine="torch"))
 
 
 @pytest.fixture

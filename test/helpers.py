@@ -6,9 +6,11 @@ import torch
 from PIL import Image
 
 from usp_ros.adapt import state
+from usp_ros.adapt.adapter import Adapter, load_network
 from usp_ros.bench.metrics import Confusion
 from usp_ros.data.classes import CITYSCAPES_CLASSES, match
 from usp_ros.data.demo_drive import CLASSES
+from usp_ros.settings import Settings
 
 TRAIN_IDS_OF_DEMO = np.array([CITYSCAPES_CLASSES.index(name) for name in CLASSES])
 ROOT = Path(__file__).resolve().parents[1]
@@ -29,6 +31,12 @@ def write_acdc(root, drives):
             save(root / f"rgb_anon/{stem}_rgb_anon.png", frame.image)
             save(root / f"gt/{stem}_gt_labelTrainIds.png", TRAIN_IDS_OF_DEMO[frame.label])
     return root
+
+
+def default_adapter(cameras=("camera",), **chosen):
+    """On the engine that a node or the API would take."""
+    settings = Settings(**{"model": "demo", **chosen})
+    return Adapter(load_network(settings), settings, cameras)
 
 
 def predict(adapter, image, camera="camera", **options):

@@ -5,7 +5,7 @@ import sys
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, drive, save
+from helpers import ROOT, default_adapter, drive, save
 from PIL import Image
 
 from usp_ros.api import AdaptiveSegmenter, Settings
@@ -20,11 +20,11 @@ def demo(**options):
 @pytest.mark.parametrize(
     "mode", [torch.enable_grad, torch.no_grad, torch.inference_mode, lambda: torch.autocast("cpu")]
 )
-def test_it_gives_the_nodes_masks_in_any_mode_of_the_callers(make_adapter, fog, mode):
+def test_it_gives_the_nodes_masks_in_any_mode_of_the_callers(fog, mode):
     with mode():
         segmenter = demo()
         results = [segmenter(image) for image in fog[:4]]
-    for result, prediction in zip(results, drive(make_adapter(), fog[:4]), strict=True):
+    for result, prediction in zip(results, drive(default_adapter(), fog[:4]), strict=True):
         assert np.array_equal(result.mask, prediction.mask) and (result.trusted, result.reason) == (True, "")
         assert result.learned and result.confidence.shape == result.entropy.shape == (192, 320)
     assert (result.confidence.dtype, result.entropy.dtype, segmenter.labels) == (np.uint8, np.float32, CLASSES)

@@ -1,5 +1,6 @@
 """`make gpu-check` runs these. They need no ROS."""
 
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -10,7 +11,7 @@ from test_worker import Recording
 
 from usp_ros.adapt import state
 from usp_ros.adapt.adapter import Adapter, load_network
-from usp_ros.adapt.prediction import Batch
+from usp_ros.adapt.prediction import Shot
 from usp_ros.model.device import network_input, upload
 from usp_ros.model.segmenter import relative_error
 from usp_ros.render import PICTURES, Painter
@@ -21,10 +22,10 @@ pytestmark = [pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available()
 
 
 def on_gpu(graphs=True, **chosen):
-    settings = Settings(**{"model": "demo", "device": "cuda", **chosen})
+    settings = Settings(**{"model": "demo", "device": "cuda", "engine": "torch", **chosen})
     network = load_network(settings)
     if not graphs:
-        network.capture = network.graphs.capture = None
+        network.capture = None
     return Adapter(network, settings)
 
 
@@ -32,7 +33,7 @@ def on_gpu(graphs=True, **chosen):
 def test_it_adapts_as_the_cpu_does(make_adapter, drives, precision):
     adapter = on_gpu(precision=precision)
     assert miou(adapter, drives["fog"]) == pytest.approx(miou(make_adapter(), drives["fog"]), abs=3)
-    assert adapter.graphs.captured and adapter.network.graphs.captured and not adapter.counts["rollbacks"]
+    assert adapter.graphs.captured and adapter.predictor.graphs.captured and not adapter.counts["rollbacks"]
 
 
 @pytest.mark.parametrize("method", METHOD_SETTINGS)
@@ -59,8 +60,8 @@ def test_the_host_does_not_wait_inside_predict_or_a_step(fog):
     try:
         with torch.no_grad():
             image = network_input(upload(fog[2], adapter.network.device), (160, 96))
-            adapter.method.predict(Batch(image, ["camera"], sample.hint, sample.look[None]))
-        adapter.method.learn(sample, None)
+            adapter.method.predict(Shot(image, "camera", sample.hint, sample.look))
+        adapter.method.learn(replace(sample, source=adapter.network.measure(sample.image, None)), None)
         drift = adapter.guards["camera"].drift()
     finally:
         torch.cuda.set_sync_debug_mode("default")
@@ -95,3 +96,11 @@ def test_the_worker_and_the_learner_have_their_own_streams(fog):
         transport.send(worker, image)
     worker.stop()
     assert not worker.failure and adapter.revision and streams["predict"] < streams["learn"]
+
+
+def test_onnx_runtime_gives_torchs_masks(fog):
+    if "CUDAExecutionProvider" not in pytest.importorskip("onnxruntime").get_available_providers():
+        pytest.skip("this ONNX Runtime has no CUDA provider")
+    compiled = on_gpu(engine="onnxruntime")
+    ours, theirs = drive(compiled, fog[:4])[-1], drive(on_gpu(), fog[:4])[-1]
+    assert compiled.engine == "onnxruntime" and (ours.mask == theirs.mask).mean() > 0.97 and ours.network_seconds > 0

@@ -92,7 +92,7 @@ def test_statistics_loss():
     # Every second column is read: channel 0 has mean 2 and deviation 1, channel 1 mean 0 and deviation e.
     features = torch.tensor([[1, -math.e], [9, 9], [3, math.e], [9, 9]]).repeat(500, 1)[None, None]
     ones = torch.ones(1, 1, 1, 2000)
-    loss = losses.statistics(features, ones, ones, torch.zeros(2), class_axes=None)
+    loss = losses.statistics(features[:, ::2, ::2], ones, ones, torch.zeros(2), class_axes=None)
     assert loss.item() == pytest.approx((2**2 + 1**2) / 2, rel=1e-4)
 
 
@@ -109,7 +109,9 @@ def test_a_view_of_one_class_is_pushed_less_towards_the_others():
     classifier[:, 0], classifier[:, 1] = torch.tensor([1.0, -1]), 5  # only channel 0 tells them apart
     axes = losses.classifier_axes(classifier)
     ones, spread = torch.ones(1, 1, 1, 2000), torch.tensor([1.0, 0, -1, 0]).repeat(500)[None, None, :, None]
-    along, across = (losses.statistics(spread + 2 * shift, ones, ones, 0, axes).item() for shift in torch.eye(8)[:2])
+    along, across = (
+        losses.statistics((spread + 2 * shift)[:, ::2, ::2], ones, ones, 0, axes).item() for shift in torch.eye(8)[:2]
+    )
     assert (along, across) == pytest.approx(((2 / 3) ** 2 / 8, 2**2 / 8), rel=1e-4)
 
 

@@ -10,13 +10,17 @@ import pytest
 import torch
 from helpers import drive, learned, same
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from usp_ros.adapt.adapter import Adapter
+from usp_ros.adapt.guard import poor_variety
 from usp_ros.adapt.learned import copy_pairs
-from usp_ros.adapt.prediction import Batch, Sample
+from usp_ros.adapt.prediction import Sample, Shot
 from usp_ros.model import graphs as module
+from usp_ros.model.device import network_input
 from usp_ros.model.graphs import Graphs
-from usp_ros.model.masks import entropy
+from usp_ros.model.kernels import Kernels
+from usp_ros.model.masks import entropy, full_mask
 from usp_ros.model.network import Network
 from usp_ros.settings import Settings
 
@@ -116,13 +120,57 @@ def test_predict_and_a_step_keep_to_their_device_and_never_wait_for_it(network, 
     adapter = Adapter(Network(network.checkpoint, "meta", precision), Settings(learn=learn))
     with FakeTensorMode(allow_non_fake_inputs=True):
         image, hint = torch.empty(1, 3, 64, 96, device="meta"), adapter.cameras["camera"].hint
-        looks = torch.empty(1, 7, device="meta")
+        look = torch.empty(7, device="meta")
         with torch.no_grad():
-            logits = adapter.method.predict(Batch(image, ["camera"], hint, looks)).logits
-        loss = adapter.method.learn(Sample("camera", image, logits, hint, image[:, :1], looks[0], 0), None).loss
+            logits = adapter.method.predict(Shot(image, "camera", hint, look)).logits
+        source = adapter.network.measure(image, None)
+        sample = Sample("camera", image, logits, hint, image[:, :1], look, 0, source)
+        loss = adapter.method.learn(sample, None).loss + poor_variety(sample)
         adapter.trainer.stage()
         adapter.trainer.publish()
         assert {result.device.type for result in (loss, entropy(logits), adapter.guards["camera"].drift())} == {"meta"}
         for wrong in (lambda: float(loss), lambda: image + torch.ones(96)):
             with pytest.raises(RuntimeError):
                 wrong()
+
+
+class Launches(TorchDispatchMode):
+    """Counts the operations that would each be a kernel. One on a list takes a launch for every 64 tensors."""
+
+    count = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if not func.is_view:
+            self.count += -(-len(args[0]) // 64) if "foreach" in func.__name__ else 1
+        return func(*args, **kwargs or {})
+
+
+def as_one_launch(function, buffers):
+    """As `cuda_graph`: a copy of each input and output, and the graph itself."""
+
+    def replay(*values):
+        with _disable_current_modes():
+            outputs = function(*values)
+        for buffer, value in zip(buffers, values, strict=True):
+            buffer.copy_(value)
+        torch.zeros(())
+        return tuple(output.clone() for output in outputs)
+
+    return replay
+
+
+@pytest.mark.parametrize("chosen", [{}, {"learn": "all"}, {"method": "tent"}, {"mode": "shadow"}])
+def test_a_frame_and_its_step_launch_under_100_kernels_outside_graphs(network, fog, chosen):
+    counts = []
+    for capture in (as_one_launch, None):
+        own = Network(network.checkpoint, "cpu", "fp32", kernels=Kernels())
+        own.capture = capture
+        adapter = Adapter(own, Settings(probation=3, **chosen))
+        drive(adapter, fog[:2])
+        with Launches() as launches:
+            drive(adapter, fog[2:3])  # the last of a probation, which has the most to do
+            # On a CPU these two are OpenCV's and NumPy's work.
+            network_input(torch.empty(1080, 1920, 3, dtype=torch.uint8, device="meta"), (960, 540))
+            full_mask(torch.empty(1, 19, 135, 240, device="meta"), 1080, 1920)
+        counts.append(launches.count)
+    assert counts[0] < 100 and counts[1] > 500

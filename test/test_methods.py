@@ -136,7 +136,7 @@ def test_ignored_pixels_are_255_and_give_no_gradient(make_adapter, fog):
     valid = predict(make_adapter(ignore={"camera": bonnet}), fog[0]).sample.valid
     logits, features = torch.randn(1, 9, 48, 80, requires_grad=True), torch.randn(1, 48, 80, 6, requires_grad=True)
     classes = logits.detach().softmax(1)
-    aligned = losses.statistics(features, classes, valid, 0, torch.eye(6)[:1])
+    aligned = losses.statistics(features[:, ::2, ::2], classes, valid, 0, torch.eye(6)[:1])
     (losses.consistency(logits, classes, valid, 0) + losses.uncertainty(logits, valid) + aligned).backward()
     assert logits.grad[:, :, :36].any() and not logits.grad[:, :, 36:].any()
     assert features.grad[:, :36].any() and not features.grad[:, 36:].any()

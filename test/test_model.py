@@ -61,7 +61,7 @@ def test_attention_split_between_threads_has_the_same_gradients(monkeypatch):
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_low_precision_stays_close(precision, monkeypatch):
-    monkeypatch.setattr(kernels, "_QUERY_TILE", 100)
+    monkeypatch.setattr("usp_ros.model.lean.QUERY_TILE", 100)
     stock, images = stock_model(), torch.randn(1, 3, 67, 101)
     network = Network(from_stock("small", stock, {}), "cpu", precision)
     assert relative_error(network.source(images).logits, stock(images).logits.detach()) < 0.05
@@ -70,14 +70,11 @@ def test_low_precision_stays_close(precision, monkeypatch):
 @pytest.mark.parametrize("spread", [1, 100])
 def test_attention_survives_scores_that_overflow_exp(spread, monkeypatch):
     monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: False)  # with AMX, torch's own would run
-    redone, plain = [], kernels.Kernels._attend_tiles
-    monkeypatch.setattr(kernels.Kernels, "_attend_tiles", lambda *given: redone.append(1) or plain(*given))
     torch.manual_seed(0)
     query, key, value = (torch.randn(1, tokens, 2, 8).bfloat16() for tokens in (50, 20, 20))
     inputs = (spread * query, key + 3, value)
     exact = kernels.Kernels().attend(*(tensor.float() for tensor in inputs))
     assert relative_error(kernels.OneDnnKernels().attend(*inputs).float(), exact) < (0.05 if spread == 1 else 0.25)
-    assert bool(redone) == (spread > 1)
 
 
 def test_renamed_and_reordered_modules_load_alike():

@@ -6,7 +6,7 @@ import cv2
 import numpy as np
 import pytest
 import torch
-from helpers import drive, learned, miou, noisy, predict, same
+from helpers import default_adapter, drive, learned, miou, noisy, predict, same
 from PIL import Image
 from scenes import BLINDNESS, BORDERS, COLUMNS, POOR_SIGHT, ROWS, covered, jpeg, mud, wiper
 
@@ -71,13 +71,13 @@ def test_a_full_memory_forgets_the_weather_longest_unseen():
 
 
 @pytest.mark.parametrize("name", BLINDNESS)
-def test_a_blind_camera_has_no_mask_and_teaches_nothing(make_adapter, drives, fog, name):
+def test_a_blind_camera_has_no_mask_and_teaches_nothing(drives, fog, name):
     segmenter = AdaptiveSegmenter.from_pretrained("demo")
     for number, image in enumerate([*fog[:2], drives["clear"][0].image]):
         result = segmenter(BLINDNESS[name](image, number))
         assert (result.mask == 255).all() and not result.confidence.any() and (result.entropy == 1).all()
         assert not result.trusted and not result.learned and "blind" in result.reason
-    for image, expected in zip(fog, drive(make_adapter(), fog[:3]), strict=False):
+    for image, expected in zip(fog, drive(default_adapter(), fog[:3]), strict=False):
         assert np.array_equal(segmenter(image).mask, expected.mask)
 
 

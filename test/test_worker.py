@@ -144,7 +144,7 @@ def test_a_frame_that_rejected_weights_predicted_is_neither_trusted_nor_learned_
     adapter = make_adapter(probation=2)
     drive(adapter, fog[:5])
     good, release, learn = adapter.guards["camera"].good.clone(), threading.Event(), adapter.learn
-    adapter.learn = lambda sample, _: release.wait(60) and replace(learn(sample), collapsed=True)
+    adapter.learn = lambda sample, _: release.wait(60) and replace(learn(sample), variety=1.0)
     worker, transport = start(adapter)
     transport.send(worker, fog[5])
     # The failed step ends between the next frame's mask and its status.

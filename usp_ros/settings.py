@@ -26,10 +26,17 @@ _scales = partial(setting, description="The sizes of the teacher's views.", limi
 class Settings:
     """`Settings(**chosen)` checks the values, fills in the preset's, and is of the chosen method's class."""
 
-    model: str = setting(DEFAULT_MODEL, "A hub name, a checkpoint's folder, an mmsegmentation .pth file, or demo.")
+    model: str = setting(
+        DEFAULT_MODEL, "A hub name, a checkpoint's folder, an mmsegmentation .pth, an .onnx file, or demo."
+    )
     device: str = setting("auto", "Where it runs.", pattern=(r"auto|cpu|cuda(:\d+)?", "auto, cpu, cuda, cuda:N"))
     precision: str = setting(
-        "auto", "Compute precision; what is learned stays in fp32.", choices=("auto", "fp32", "bf16", "fp16")
+        "auto", "Compute precision; what is learned stays in fp32.", choices=("auto", "fp32", "bf16", "fp16", "int8")
+    )
+    engine: str = setting(
+        "auto",
+        "What computes the masks while the weights stay fixed. auto is the fastest that is installed.",
+        choices=("auto", "torch", "openvino", "onnxruntime"),
     )
     size: str = setting(
         "auto",
@@ -57,15 +64,16 @@ class Settings:
     )
 
     def __new__(cls, **chosen: Any) -> Any:
-        return object.__new__(_group(chosen.get("method", Settings.method)) if cls is Settings else cls)
+        return object.__new__(_group(method_of(chosen)) if cls is Settings else cls)
 
     def __init__(self, **chosen: Any) -> None:
         own = rules(type(self))
         refuse_unknown(chosen, EVERY_RULE)
         for name in chosen.keys() - own.keys():
             users = [method for method, group in METHOD_SETTINGS.items() if name in rules(group)]
-            method = chosen.get("method", Settings.method)
-            raise SettingError(f"method {method} does not use {name}, so leave it out. It is for {', '.join(users)}")
+            raise SettingError(
+                f"method {method_of(chosen)} does not use {name}, so leave it out. It is for {', '.join(users)}"
+            )
         chosen = accept_all(own, chosen)
         if chosen.get("size", "auto") != "auto" and not all(32 <= int(n) <= 8192 for n in chosen["size"].split("x")):
             raise SettingError(f"size cannot be {chosen['size']}; each side takes 32 to 8192")
@@ -77,7 +85,7 @@ class Settings:
             defaults["prompt_learning_rate"] = 1e-3
         if (defaults | chosen).get("learn") == "all" and not paper:
             defaults["learning_rate"] = 6e-5
-        vars(self).update(defaults | chosen, _chosen=chosen)
+        vars(self).update(defaults | chosen, method=method_of(chosen), _chosen=chosen)
 
     def but(self, **changes: Any) -> "Settings":
         """Defaults that depend on what changes follow it."""
@@ -190,6 +198,11 @@ class UspSettings(Settings):
 _CLASSES = (SourceSettings, TentSettings, CottaSettings, VdpSettings, DeptSettings, SvdpSettings, UspSettings)
 METHOD_SETTINGS: dict[str, type[Settings]] = dict(zip(_METHOD_NAMES, _CLASSES, strict=True))
 EVERY_RULE: dict[str, Rule] = {name: rule for group in _CLASSES for name, rule in rules(group).items()}
+
+
+def method_of(chosen: Mapping[str, Any]) -> str:
+    """An ONNX file cannot learn."""
+    return chosen.get("method", "source" if str(chosen.get("model")).lower().endswith(".onnx") else Settings.method)
 
 
 def used_by(method: str, chosen: Mapping[str, Any]) -> dict[str, Any]:

@@ -7,7 +7,7 @@ A frame goes through `predict`, `observe`, `apply`, `learn` and `commit`. `learn
 import logging
 from collections import Counter, deque
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from types import MappingProxyType
 
 import numpy as np
@@ -16,7 +16,7 @@ from torch import Tensor
 
 from usp_ros.adapt.camera import Camera
 from usp_ros.adapt.events import Event, Kind, Snapshot
-from usp_ros.adapt.guard import Guard, Outcome, Record, guards
+from usp_ros.adapt.guard import Guard, Outcome, Record, guards, poor_variety
 from usp_ros.adapt.look import Fault
 from usp_ros.adapt.method import Method
 from usp_ros.adapt.methods import METHODS
@@ -41,10 +41,11 @@ class Decision:
     roll_back: bool = False  # which needs the learning thread to be idle
     sample: Sample | None = None  # to learn from
     shed: bool = False  # it would have been learned from, had the learner been free
+    rests: bool = False  # or had learning not settled, on hardware that cannot keep up
 
 
 def load_network(settings: Settings) -> Network:
-    return Network(load_checkpoint(settings.model), settings.device, settings.precision)
+    return Network(load_checkpoint(settings.model), settings.device, settings.precision, settings.engine)
 
 
 class Adapter:
@@ -78,7 +79,7 @@ class Adapter:
 
     def install(self, method: Method, its_guards: dict[str, Guard]) -> None:
         self.method, self.trainer, self.guards = method, method.trainer, its_guards
-        self._predictor = Predictor(method, self.cameras)
+        self.predictor = Predictor(method, self.cameras)
         self.graphs = Graphs("learning", self.network.capture if method.capturable else None, self.trainer.tensors)
 
     @property
@@ -92,14 +93,19 @@ class Adapter:
             self.method.settings = settings.but(learn=self.method.settings.learn) if self._as_saved() else settings
             self._chosen = settings
 
+    @property
+    def engine(self) -> str:
+        """An engine holds the source's weights, so torch serves a method that changes them."""
+        return "torch" if self.trainer.initial.network else self.network.engine
+
     def snapshot(self) -> Snapshot:
         rate = min(guard.rates()[0] for guard in self.guards.values())
         shifts, counts = MappingProxyType(dict(self.shifts)), MappingProxyType(dict(self.counts))
-        return Snapshot(self.settings, self.revision, self.trainer.steps, self.loss, rate, shifts, counts)
+        return Snapshot(self.settings, self.revision, self.trainer.steps, self.loss, rate, shifts, counts, self.engine)
 
     def predict(self, frames: Mapping[str, np.ndarray], *, source_only: bool = False) -> list[Prediction]:
         """Segment one RGB frame for each named camera. Changes nothing."""
-        return self._predictor(frames, self.revision, source_only)
+        return [self.predictor(camera, pixels, self.revision, source_only) for camera, pixels in frames.items()]
 
     def observe(self, prediction: Prediction) -> Decision:
         """Note a published frame in its camera's history, and decide what should follow."""
@@ -133,10 +139,13 @@ class Adapter:
             return Decision(decision.distrust)
         if decision.roll_back:
             self._roll_back(prediction.camera, _NOT_FINITE)
-        if decision.sample and not room:
-            return Decision(decision.distrust, shed=True)
         if decision.sample:
-            self.cameras[prediction.camera].learns_from(prediction.look)
+            camera = self.cameras[prediction.camera]
+            if camera.settling.rests(prediction.shadow or prediction, room):
+                return Decision(decision.distrust, rests=True)
+            if not room:
+                return Decision(decision.distrust, shed=True)
+            camera.learns_from(prediction.look)
         return decision
 
     @torch.enable_grad()
@@ -150,15 +159,16 @@ class Adapter:
             return None
 
         def step(image: Tensor, logits: Tensor, hint: Tensor, valid: Tensor, look: Tensor) -> tuple[Tensor]:
-            loss, *rest = self.method.learn(Sample(camera, image, logits, hint, valid, look, sample.revision), pause)
+            source = self.network.measure(self.network.normalise(image), pause) if self.settings.guard else None
+            given = Sample(camera, image, logits, hint, valid, look, sample.revision, source)
+            loss, *rest = self.method.learn(given, pause)
             self.trainer.stage()
-            assert loss is not None
-            return (torch.stack([loss, guard.drift(), *(number.float() for number in rest if number is not None)]),)
+            numbers = [loss, guard.drift(), poor_variety(given), *rest]
+            return (torch.stack([number.float() for number in numbers if number is not None]),)
 
         self.trainer.set_rates(*guard.rates())
-        collapsed = guard.collapsed(sample, pause)
         (numbers,) = self.graphs.run(camera, step, sample.image, sample.logits, sample.hint, sample.valid, sample.look)
-        return replace(Outcome(camera, *numbers.tolist()), collapsed=collapsed)
+        return Outcome(camera, *numbers.tolist())
 
     def commit(self, outcome: Outcome) -> None:
         """Between frames: publish the step's weights, or go back."""
@@ -170,6 +180,7 @@ class Adapter:
         self.trainer.publish()
         guard.passed()
         self.loss, self.shifts[camera] = outcome.loss, outcome.shift
+        self.cameras[camera].settling.note_step(outcome.loss, outcome.shift, outcome.new_weather)
         self.revision += 1
         if guard.set_pace(outcome):
             rate = guard.rates()[0]
@@ -207,6 +218,8 @@ class Adapter:
         """What these cameras, or all, have learned has been replaced."""
         self.revision += 1
         self._restored |= dict.fromkeys(cameras or self.cameras, self.revision)
+        for name in cameras or self.cameras:
+            self.cameras[name].settling.wake()
         self._event(kind, text)
 
     def _as_saved(self) -> bool:

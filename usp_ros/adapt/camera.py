@@ -9,6 +9,7 @@ from torch import Tensor
 
 from usp_ros.adapt.cover import Cover, Filling, Uncovered
 from usp_ros.adapt.look import Fault, Look
+from usp_ros.adapt.settling import Settling
 from usp_ros.model.device import upload
 
 _HINT_GRID = (9, 12)  # coarse, because the scene has moved on since the entropy was measured
@@ -26,7 +27,7 @@ class History:
 
 class Camera:
     def __init__(self, device: torch.device, ignore: np.ndarray | None) -> None:
-        self.history, self.cover = History(), Cover(ignore)
+        self.history, self.cover, self.settling = History(), Cover(ignore), Settling()
         self.hint = torch.zeros(1, 1, *_HINT_GRID, device=device)
         self._scene: np.ndarray | None = None  # the thumbnail when it last moved
         self._masks: tuple[Filling | None, tuple[int, ...], Tensor | None, Tensor] | None = None
@@ -68,3 +69,4 @@ class Camera:
     def reset(self) -> None:
         self.history, self.hint, self._scene = History(), torch.zeros_like(self.hint), None
         self.cover.forget()
+        self.settling = Settling()

@@ -40,3 +40,4 @@ class Snapshot:
     learning_rate: float
     shifts: Mapping[str, float]  # by camera, of the weather that it last learned in
     counts: Mapping[str, int]
+    engine: str  # that computes the published masks

@@ -12,7 +12,6 @@ from usp_ros.adapt.learned import Learned
 from usp_ros.adapt.method import Method
 from usp_ros.adapt.prediction import Sample
 from usp_ros.model.masks import resize
-from usp_ros.model.segmenter import Pause
 
 
 @dataclass(frozen=True)
@@ -22,10 +21,10 @@ class Outcome:
     camera: str
     loss: float
     drift: float  # not finite if any weight is not
+    variety: float = 0.0  # of the published mask, if it has far less than the source's; otherwise 0
     stride: float = 0.0  # how far it would have moved the output, unbounded
     shift: float = 0.0
     new_weather: bool = False
-    collapsed: bool = False
 
 
 @dataclass
@@ -52,27 +51,12 @@ class Guard:
     @torch.no_grad()
     def drift(self) -> Tensor:
         """The student's distance from the source, over the source's size. The rest counts only if not finite."""
-        student = self._trainer.student
-        gaps = [torch.dist(*pair) for pair in Learned(student.network).pairs(self.initial)]
-        gaps += [0 * tensor.sum() for tensor, _ in student.prompts().pairs(self.initial)]
+        student, gaps = self._trainer.student, []
+        for part, weight in ((Learned(student.network), 1.0), (student.prompts(), 0.0)):
+            if pairs := part.pairs(self.initial):
+                differences = torch._foreach_sub(*map(list, zip(*pairs, strict=True)))
+                gaps.append(weight * torch.stack(torch._foreach_norm(differences)).norm())
         return torch.stack(gaps).norm() / self._source_size
-
-    @torch.no_grad()
-    def collapsed(self, sample: Sample, pause: Pause) -> bool:
-        """Whether the adapted model sees far fewer classes than the source does in the same frame.
-
-        That costs a pass, so it is asked only at the end of a probation, or when one class fills the mask.
-        """
-        settings, network = self._method.settings, self._method.network
-        if not settings.guard:
-            return False
-        adapted = sample.logits.max(1).indices
-        if _variety(adapted) > 1.8 and self.record.age + 1 < settings.probation:
-            return False
-        logits = network.serving({}, pause)(network.normalise(sample.image)).logits
-        source = resize(logits, adapted.shape[1:]).max(1).indices
-        # Disagreement alone proves nothing: in fog it is the gain.
-        return float((adapted != source).float().mean()) > 0.3 and _variety(adapted) < 0.5 * _variety(source)
 
     def rates(self) -> tuple[float, float]:
         share = self.record.backoff * self.record.pace
@@ -88,7 +72,9 @@ class Guard:
             return "a loss, gradient or weight is not finite"
         if self._drifted(outcome):
             return f"the weights drifted {outcome.drift:.1%} from the source"
-        return "the classes collapsed" if outcome.collapsed else ""
+        # One frame may have good reason to differ, so it counts only at a probation's end, or if one class fills it.
+        due = outcome.variety <= 1.8 or self.record.age + 1 >= self._method.settings.probation
+        return "the classes collapsed" if outcome.variety and due else ""
 
     def set_pace(self, outcome: Outcome) -> bool:
         """Returns whether the step went so far that none of it stood."""
@@ -138,7 +124,19 @@ def guards(method: Method) -> dict[str, Guard]:
     return {camera: Guard(method, [camera]) for camera in method.cameras}
 
 
-def _variety(mask: Tensor) -> float:
+@torch.no_grad()
+def poor_variety(sample: Sample) -> Tensor:
+    """The variety of the sample's mask if that is far less than the source sees in the same frame, and else 0."""
+    if sample.source is None:
+        return sample.logits.new_zeros(())
+    both = (sample.logits, resize(sample.source.logits, sample.logits.shape[2:]))
+    adapted, source = (logits.max(1).indices.flatten() for logits in both)
+    ours, theirs = (_variety(mask, sample.logits.shape[1]) for mask in (adapted, source))
+    # Disagreement alone proves nothing: in fog it is the gain.
+    return ours * ((adapted != source).float().mean() > 0.3) * (ours < 0.5 * theirs)
+
+
+def _variety(mask: Tensor, classes: int) -> Tensor:
     """The number of equally large classes that would be as diverse as this mask."""
-    shares = mask.flatten().bincount() / mask.numel()
-    return float(torch.special.entr(shares).sum().exp())
+    counts = torch.zeros(classes, device=mask.device).index_add_(0, mask, torch.ones(len(mask), device=mask.device))
+    return torch.special.entr(counts / len(mask)).sum().exp()

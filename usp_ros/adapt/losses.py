@@ -36,10 +36,10 @@ def seen_enough(valid: Tensor) -> Tensor:
 def statistics(features: Tensor, classes: Tensor, valid: Tensor, floor: Tensor, class_axes: Tensor | None) -> Tensor:
     """The mean over channels of mean^2 + ln(deviation)^2, for features that the source data made standard.
 
-    `classes` holds each pixel's class probabilities. `floor` is BatchNorm's epsilon in those units.
+    Those are sampled, and `classes` holds every pixel's probabilities. `floor` is BatchNorm's epsilon in those units.
     With `class_axes`, what another mix of classes would explain is discounted.
     """
-    pixels = features[0, ::2, ::2].float().flatten(0, 1)
+    pixels = features[0].float().flatten(0, 1)
     members = (classes[0] * valid_at(valid, classes.shape[2:]))[:, ::2, ::2].flatten(1)
     counts = members.sum(1) + 1e-3
     means, squares = (members @ power / counts[:, None] for power in (pixels, pixels.square()))

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from usp_ros.adapt.learned import Learned
-from usp_ros.adapt.prediction import Batch, Sample, Segmented, Step
+from usp_ros.adapt.prediction import Sample, Segmented, Shot, Step
 from usp_ros.adapt.trainer import Trainer
 from usp_ros.errors import ModelError
 from usp_ros.model.network import Network
@@ -17,17 +17,24 @@ from usp_ros.model.segmenter import Pause, Segmenter
 
 class Method(ABC):
     capturable = False  # whether a step draws no random numbers, and so may be a CUDA graph
+    predict_capturable = True  # the same for `predict`
 
     def __init__(self, network: Network, settings: Any, cameras: Sequence[str]) -> None:
         self.network, self.settings, self.cameras = network, settings, cameras
+        if network.architecture.runtime and settings.method != "source":
+            raise ModelError(f"an ONNX model is frozen, so it runs with method source, and not {settings.method}")
         self.trainer = self.prepare()
+        if network.int8 and self.trainer.initial.network:
+            raise ModelError(
+                "precision int8 needs weights that stay fixed: method source, vdp, or usp with learn light"
+            )
 
     @abstractmethod
     def prepare(self) -> Trainer:
         """Say what is learned, and what of it serves masks. Raise a ModelError if the model will not do."""
 
     @abstractmethod
-    def predict(self, batch: Batch) -> Segmented:
+    def predict(self, shot: Shot) -> Segmented:
         """Segment with the served copies, and change nothing."""
 
     @abstractmethod

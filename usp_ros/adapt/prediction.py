@@ -1,6 +1,5 @@
 """What passes between predicting, publishing and learning."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -9,15 +8,16 @@ from torch import Tensor
 
 from usp_ros.adapt.cover import Uncovered
 from usp_ros.adapt.look import Look
+from usp_ros.model.segmenter import Output
 
 
-class Batch(NamedTuple):
-    """Frames of one size, for a method to segment."""
+class Shot(NamedTuple):
+    """One frame, for a method to segment."""
 
-    images: Tensor  # RGB in 0..1
-    cameras: Sequence[str]
-    hints: Tensor  # each camera's previous entropy
-    looks: Tensor  # each frame's `Look.weather`
+    image: Tensor  # (1, 3, height, width), RGB in 0..1
+    camera: str
+    hint: Tensor  # the camera's previous entropy
+    look: Tensor  # its `Look.weather`
 
 
 class Step(NamedTuple):
@@ -30,7 +30,7 @@ class Step(NamedTuple):
 
 
 class Segmented(NamedTuple):
-    """A method's answer for a batch."""
+    """A method's answer for a frame."""
 
     logits: Tensor
     hint: Tensor  # the entropy that the prompt was made from
@@ -48,6 +48,7 @@ class Sample:
     valid: Tensor  # (1, 1, height, width): 0 where no loss may read, else 1
     look: Tensor
     revision: int  # of the weights that made the logits
+    source: Output | None = None  # with the guard on, a step is also given the source's output, sampled
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from usp_ros.model.masks import resize
+from usp_ros.model.masks import resize, stretching
 from usp_ros.model.network import Network
 from usp_ros.model.segmenter import Weights
 
@@ -69,20 +69,16 @@ def _surroundings(maps: Tensor) -> Tensor:
 
 
 def _enlarge(maps: Tensor, image: Tensor) -> Tensor:
-    """Bilinear, to the image's size. From so small a map, two matrix products are quicker, most of all backwards."""
-    down, across = (
-        F.interpolate(torch.eye(small, device=maps.device)[None], large, mode="linear")[0]
-        for small, large in zip(maps.shape[2:], image.shape[2:], strict=True)
-    )
-    return down.T @ maps @ across
+    down, across = (stretching(*sides, maps) for sides in zip(maps.shape[2:], image.shape[2:], strict=True))
+    return down @ maps @ across.T
 
 
 def _filter(image: Tensor, combine: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
     """Combine each 5x5 neighbourhood, its middle row and column twice. Shifts are faster here than pooling."""
     x = image
     for dim in (2, 3):
-        length = image.shape[dim]
-        first, last = x.narrow(dim, 0, 1), x.narrow(dim, -1, 1)
+        length = int(image.shape[dim])
+        first, last = x.narrow(dim, 0, 1), x.narrow(dim, length - 1, 1)
         x = torch.cat([first, first, x, last, last], dim)
         pairs = combine(x.narrow(dim, 0, length + 2), x.narrow(dim, 2, length + 2))
         x = combine(combine(pairs.narrow(dim, 0, length), pairs.narrow(dim, 1, length)), pairs.narrow(dim, 2, length))
@@ -92,6 +88,14 @@ def _filter(image: Tensor, combine: Callable[[Tensor, Tensor], Tensor]) -> Tenso
 def _veil(pixels: Tensor) -> Tensor:
     """The darkest value nearby. In clear air some shadow is always near; haze lifts it, by distance and so by row."""
     red, green, blue = pixels.split(1, dim=1)
-    darkest = F.adaptive_max_pool2d(red.minimum(green).minimum(blue).float().neg_(), (30, 40))
-    darkest = F.max_pool2d(darkest, (9, 31), 1, (4, 15)) / -255
+    darkest = _least(_least(red.minimum(green).minimum(blue).float(), 30).transpose(2, 3), 40).transpose(2, 3)
+    darkest = F.max_pool2d(-darkest, (9, 31), 1, (4, 15)) / -255
     return _enlarge(F.avg_pool2d(darkest, 3, 1, 1, count_include_pad=False), pixels)
+
+
+def _least(maps: Tensor, count: int) -> Tensor:
+    """Adaptive pooling of the rows, which ONNX lacks."""
+    height, windows = int(maps.shape[2]), torch.arange(count, device=maps.device)[:, None]
+    rows = windows * height // count + torch.arange(height // count + 2 * bool(height % count), device=maps.device)
+    rows = rows.minimum(((windows + 1) * height - 1) // count)
+    return maps.index_select(2, rows.flatten()).view(len(maps), 1, count, -1, maps.shape[3]).amin(3)

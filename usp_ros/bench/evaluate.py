@@ -58,6 +58,7 @@ def evaluate(
         "settings": asdict(settings),
         "weights": network.checkpoint.digest,
         "precision": network.precision,
+        "engine": network.engine,
         "protocol": asdict(protocol),
         "data": {
             "kind": dataset.kind,

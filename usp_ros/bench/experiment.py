@@ -10,7 +10,7 @@ import yaml
 
 from usp_ros.declare import Rule, accept_all, refuse_unknown
 from usp_ros.errors import SettingError
-from usp_ros.settings import EVERY_RULE, Settings, used_by
+from usp_ros.settings import EVERY_RULE, Settings, method_of, used_by
 
 _OPTIONS = {
     "conditions": Rule(("",), "Their order."),
@@ -73,7 +73,7 @@ def load_experiment(path: Path, chosen: Mapping[str, Any]) -> Experiment:
 
 def _run(common: Mapping[str, Any], own: Mapping[str, Any]) -> Settings:
     """A common setting is for the runs whose method uses it."""
-    method = own.get("method", common.get("method", Settings.method))
+    method = method_of({**common, **own})
     return Settings(**used_by(method, accept_all(EVERY_RULE, common)) | accept_all(EVERY_RULE, own))
 
 

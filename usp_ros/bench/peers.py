@@ -1,12 +1,9 @@
 """What `usp speed` measures us against: other runtimes, and the paper's step written plainly."""
 
 import copy
-import importlib.util
-import sys
-import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from importlib.util import find_spec
 from itertools import pairwise
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,46 +12,58 @@ from torch import Tensor, nn
 
 from usp_ros.adapt import views
 from usp_ros.adapt.prompt import WIDTHS, drop
+from usp_ros.model.device import PRECISIONS
+from usp_ros.model.engines.cache import cached
+from usp_ros.model.engines.int8 import quantise
+from usp_ros.model.engines.runtimes import OnnxRuntime, OpenVino
+from usp_ros.model.engines.tracing import write_onnx
+from usp_ros.model.graphs import Capture, Function, Graphs
 from usp_ros.model.masks import entropy, resize
 from usp_ros.model.network import Network
 from usp_ros.settings import UspSettings
 
 Run = Callable[[], Any]
-PEERS = ("stock_fp32", "stock_bf16", "onnxruntime_fp32", "openvino_fp32", "openvino_bf16")
+PEERS = (
+    *("stock_fp32", "stock_bf16", "stock_graph_fp32", "stock_graph_bf16", "onnxruntime_fp32"),
+    *("openvino_fp32", "openvino_bf16", "openvino_int8"),
+)
 
 
-def peers(model: nn.Module, images: Tensor, bf16: bool, scratch: Path) -> dict[str, Run]:
-    """Those of PEERS that can run here. Each returns the logits."""
-    found: dict[str, Run] = {"stock_fp32": lambda: model(images)}
-    if bf16:
-        halved, short = copy.deepcopy(model).bfloat16(), images.bfloat16()
-        found["stock_bf16"] = lambda: halved(short)
-    runtimes = [name for name in ("onnxruntime", "openvino") if importlib.util.find_spec(name)]
-    if not runtimes or not importlib.util.find_spec("onnx") or not images.is_cpu:
+def peers(network: Network, frames: Sequence[Tensor]) -> dict[str, Run]:
+    """Those of PEERS that can run here, on the stock model. Each returns the logits of the first frame."""
+    model, images, device = network.checkpoint.plain().to(network.device), frames[0], network.device
+    found: dict[str, Run] = {}
+    for precision in ("fp32", "bf16")[: 1 + (network.precision == "bf16")]:
+        cast = copy.deepcopy(model).bfloat16() if precision == "bf16" else model
+        found |= _stock(cast, images.to(PRECISIONS[precision]), precision, network.capture)
+    if not images.is_cpu or not find_spec("onnx"):
         return found
-    file, array, threads = str(scratch / "model.onnx"), images.numpy(), torch.get_num_threads()
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        torch.onnx.export(model, (images,), file, input_names=["images"], dynamo=False)
-    if "onnxruntime" in runtimes:
-        import onnxruntime
-
-        onnxruntime.disable_telemetry_events()
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = threads
-        session = onnxruntime.InferenceSession(file, options, providers=["CPUExecutionProvider"])
-        found["onnxruntime_fp32"] = lambda: session.run(None, {"images": array})[0]
-    if "openvino" in runtimes:
-        # Importing it reports to Intel through this package, and does without if the import fails.
-        sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]
-        import openvino
-
-        for name, hint in [("fp32", "f32"), ("bf16", "bf16")][: 1 + bf16]:
-            config = {"INFERENCE_PRECISION_HINT": hint, "PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads}
-            # Pinning would leave this thread on one core, to the cost of whoever runs next.
-            compiled = openvino.Core().compile_model(file, "CPU", config | {"ENABLE_CPU_PINNING": False})
-            found[f"openvino_{name}"] = lambda compiled=compiled: compiled(array)[0]  # type: ignore[misc]
+    identity = (network.checkpoint.identity, tuple(images.shape))
+    with cached(("stock", identity), lambda folder: write_onnx(model, {"images": images}, folder / "m.onnx")) as folder:
+        file = folder / "m.onnx"
+        if find_spec("onnxruntime"):
+            found["onnxruntime_fp32"] = _first(OnnxRuntime(device, "fp32").compile(file), images)
+        for precision in ("fp32", "bf16")[: 1 + (network.precision == "bf16")] if find_spec("openvino") else ():
+            found[f"openvino_{precision}"] = _first(OpenVino(device, precision).compile(file), images)
+        if find_spec("openvino") and find_spec("nncf"):
+            inputs = [[frame] for frame in frames]
+            with cached(("stock int8", identity), lambda to: quantise(file, inputs, to / "m.xml")) as folder:
+                found["openvino_int8"] = _first(OpenVino(device, network.precision).compile(folder / "m.xml"), images)
     return found
+
+
+def graphed(function: Function, images: Tensor, capture: Capture | None) -> Run:
+    graphs = Graphs("a timed pass", capture)
+    return lambda: graphs.run("", function, images)[0]
+
+
+def _stock(model: nn.Module, images: Tensor, precision: str, capture: Capture | None) -> dict[str, Run]:
+    captured = {f"stock_graph_{precision}": graphed(lambda x: (model(x),), images, capture)} if capture else {}
+    return {f"stock_{precision}": lambda: model(images)} | captured
+
+
+def _first(function: Function, images: Tensor) -> Run:
+    return lambda: function(images)[0]
 
 
 def plain_paper_step(student: nn.Module, image: Tensor, network: Network) -> Run:

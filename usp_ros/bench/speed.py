@@ -1,28 +1,29 @@
 """Latency, rate and memory, beside the peers in the same run. Needs no ROS."""
 
 import mmap
-import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import cv2
 import numpy as np
 import torch
+from torch import Tensor
 from torch.utils.flop_counter import FlopCounterMode
 from tqdm import tqdm
 
 from usp_ros.adapt.adapter import Adapter
 from usp_ros.bench.metrics import percentiles
-from usp_ros.bench.peers import PEERS, Run, peers, plain_paper_step
+from usp_ros.bench.peers import PEERS, Run, graphed, peers, plain_paper_step
 from usp_ros.data.demo_drive import demo_dataset
 from usp_ros.errors import UspError
 from usp_ros.model.checkpoint import Checkpoint
 from usp_ros.model.device import hardware, input_size, network_input, synchronise, upload
+from usp_ros.model.engines.int8 import CALIBRATION_FRAMES
 from usp_ros.model.kernels import Kernels
 from usp_ros.model.masks import resize
 from usp_ros.model.network import Network
@@ -30,61 +31,80 @@ from usp_ros.model.segmenter import relative_error
 from usp_ros.settings import Settings
 
 _MIN_ROUNDS, _MAX_ROUNDS = 3, 300
-_CALLS_IN_A_ROUND = {"predict": 8, "forward": 2, "matmul": 6}
+_CALLS_IN_A_ROUND = {"predict": 4, "matmul": 6}
 _MATMUL_SIDE = {"cpu": 2048, "cuda": 8192}
 
 
 def measure(checkpoint: Checkpoint, settings: Settings, seconds: float) -> dict[str, Any]:
     """Time ours and the peers by turns for about `seconds`."""
+    checkpoint.architecture.blank()  # refuses a model that has no stock form to compare with
     size = checkpoint.architecture.fit(*input_size(settings.size, 1920, 1080))
     frames = [cv2.resize(frame.image, size) for frame in demo_dataset(12).select(["fog"]).drives[0].frames()]
+    # Random weights would set the guard off, and a rollback is not the step to time.
+    settings = settings.but(max_drift=10.0, precision="auto" if settings.precision == "int8" else settings.precision)
     with _peak_memory() as memory:
-        network = Network(checkpoint, settings.device, settings.precision)
-        # Random weights would set the guard off, and a rollback is not the step to time.
-        adapter = Adapter(network, replace(settings, max_drift=10.0))
-        adapting = _Frames(adapter, frames)
-        for _ in range(2):
-            adapting.predict()
-            adapting.learn()
-    device, image = network.device, network_input(upload(frames[0], network.device), size)
-    x = network.normalise(image)
-    exact = Network(checkpoint, settings.device, "fp32")
-    runs: dict[str, Run] = {
-        "forward": lambda: network.logits(network.source, x),
-        "forward_fp32": lambda: exact.logits(exact.source, x),
-    }
-    with tempfile.TemporaryDirectory() as scratch, torch.no_grad():
-        runs |= peers(checkpoint.plain().to(device), x, network.precision == "bf16", Path(scratch))
+        network = Network(checkpoint, settings.device, settings.precision, settings.engine)
+        adapting = _Frames(Adapter(network, settings), frames)
+    device = network.device
+    images = [network_input(upload(frame, device), size) for frame in frames[:CALIBRATION_FRAMES]]
+    with torch.no_grad():
+        inputs = [network.normalise(image) for image in images]
+        runs = _forwards(network, settings, inputs) | peers(network, inputs)
         # The first call of each also warms it up.
-        logits = {name: torch.as_tensor(run()).float() for name, run in runs.items()}
+        logits = {name: run().float() for name, run in runs.items()}
     stock = logits["stock_fp32"]
     errors = {name: relative_error(resize(values, stock.shape[2:]), stock) for name, values in logits.items()}
-    if wrong := [name for name, error in errors.items() if not error < 0.2]:
+    if wrong := [name for name, error in errors.items() if not error < (0.5 if "int8" in name else 0.2)]:
         raise UspError(f"{wrong[0]} does not compute the stock model's logits, so its time would mean nothing")
 
     runs["matmul"] = _matmul(network)
     runs = {name: torch.no_grad()(run) for name, run in runs.items()} | {"predict": adapting.predict}
-    runs |= {"learn": adapting.learn} if adapter.trainer.served else {}
+    runs |= {"learn": adapting.learn} if adapting.adapter.trainer.served else {}
+    if vars(settings).get("learn") == "light":
+        everything = _Frames(Adapter(network, settings.but(learn="all")), frames)
+        runs |= {"predict_learn_all": everything.predict, "learn_all": everything.learn}
     samples = _interleaved(runs, device, seconds, checkpoint.name)
-    step = plain_paper_step(checkpoint.plain().to(device), image, network)
+    step = plain_paper_step(checkpoint.plain().to(device), images[0], network)
     # On a CPU one step is minutes long; on a GPU the first ones are mostly start-up.
     steps = [_timed(step, device) for _ in range(1 if device.type == "cpu" else 12)]
     samples["plain_paper_step"] = steps[len(steps) // 6 :]
     return _summary(network, samples, errors, size) | {"peak_memory_mb": memory(device)}
 
 
+def _forwards(network: Network, settings: Settings, inputs: list[Tensor]) -> dict[str, Run]:
+    def forward(each: Network) -> Run:
+        capture = each.capture if each.engine == "torch" else None
+        return graphed(lambda images: (each.logits(each.source, images),), inputs[0], capture)
+
+    def other(precision: str, engine: str = settings.engine) -> Network:
+        return Network(network.checkpoint, settings.device, precision, engine)
+
+    runs = {"forward": forward(network), "forward_fp32": forward(other("fp32"))}
+    if network.engine != "torch":
+        runs["forward_torch"] = forward(other(network.precision, "torch"))
+    if network.engine == "openvino" and find_spec("nncf") and (int8 := other("int8").quantised):
+        # Past its check of the masks, which random weights would fail.
+        frames = [[image, *[torch.zeros(network.offsets.count)] * bool(network.offsets.count)] for image in inputs]
+        with int8.calibrated(frames) as quantised:
+            runs["forward_int8"] = lambda: quantised(*frames[0])[0]
+    return runs
+
+
 class _Frames:
     """The adapter's two halves, on a scene that keeps changing."""
 
     def __init__(self, adapter: Adapter, frames: list[np.ndarray]) -> None:
-        self._adapter, self._frames, self._count = adapter, frames, 0
+        self.adapter, self._frames, self._count = adapter, frames, 0
+        for _ in range(2):
+            self.predict()
+            self.learn()
 
     def predict(self) -> None:
         self._count += 1
-        (self._prediction,) = self._adapter.predict({"camera": self._frames[self._count % len(self._frames)]})
+        (self._prediction,) = self.adapter.predict({"camera": self._frames[self._count % len(self._frames)]})
 
     def learn(self) -> None:
-        adapter = self._adapter
+        adapter = self.adapter
         adapter.observe(self._prediction)
         # Every frame is timed as one that is learned from, whatever the guard thinks of it.
         adapter.cameras["camera"].learns_from(self._prediction.look)
@@ -119,20 +139,31 @@ def _summary(
     median = {name: float(np.median(seconds)) for name, seconds in samples.items()}
     frame = median["predict"] + median.get("learn", 0.0)
 
-    def lead(ours: str, precision: str) -> tuple[str | None, float | None]:
-        rivals = [name for name in PEERS if name in median and name.endswith(precision)]
-        best = min(rivals, key=median.__getitem__, default=None)
+    def lead(ours: str, *precisions: str) -> tuple[str | None, float | None]:
+        rivals = [name for name in PEERS if name in median and name.endswith(precisions)]
+        best = min(rivals, key=median.__getitem__) if ours in median else None
         return best, median[best] / median[ours] if best else None
 
-    (best, ahead), (best_fp32, ahead_fp32) = lead("forward", network.precision), lead("forward_fp32", "fp32")
+    (best, ahead), (best_fp32, ahead_fp32) = lead("forward", network.precision, "fp32"), lead("forward_fp32", "fp32")
+    best_of_all, ahead_int8 = lead("forward_int8", "")
     flops = _flops(network.checkpoint, size)
     peak = 2 * _MATMUL_SIDE[network.device.type] ** 3 / min(samples["matmul"])
-    names = ("forward", "forward_fp32", "predict", "learn", *PEERS, "plain_paper_step")
+    names: tuple[str, ...] = (
+        "forward",
+        "forward_fp32",
+        "forward_int8",
+        "forward_torch",
+        "predict",
+        "learn",
+        "predict_learn_all",
+    )
+    names += ("learn_all", *PEERS, "plain_paper_step")
     return {
         "model": network.checkpoint.name,
         "size": "{}x{}".format(*size),
         "hardware": hardware(network.device),
         "precision": network.precision,
+        "engine": network.engine,
         "times": {name: percentiles(samples[name]) if name in samples else None for name in names},
         "relative_error": dict(errors),
         "masks_per_second": 1 / median["predict"],
@@ -145,6 +176,11 @@ def _summary(
         "forward_vs_best_peer": ahead,
         "best_fp32_peer": best_fp32,
         "fp32_forward_vs_best_peer": ahead_fp32,
+        "best_peer_at_any_precision": best_of_all,
+        "int8_vs_best_peer": ahead_int8,
+        "step_vs_learn_all": (median["predict_learn_all"] + median["learn_all"]) / frame
+        if "learn_all" in median
+        else None,
         "step_vs_plain_paper": median["plain_paper_step"] / frame,
     }
 

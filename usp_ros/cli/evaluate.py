@@ -51,7 +51,7 @@ def run(options: argparse.Namespace) -> None:
         dataset = whole.select(options.conditions or experiment.conditions)
         check_data(dataset)
         for name, settings in experiment.runs.items():
-            network = Network(load(settings.model), settings.device, settings.precision)
+            network = Network(load(settings.model), settings.device, settings.precision, settings.engine)
             results.append(evaluate(network, settings, dataset, protocol, name, paths[name]))
             print(f"{name}: {settings.title}\n{summary(results[-1])}\n", flush=True)
     if options.experiment:

@@ -1,6 +1,6 @@
-"""Write a saved state's student as a Hugging Face checkpoint.
+"""Write what a saved state has learned as an ONNX file, or as a Hugging Face checkpoint.
 
-The prompt is no part of such a checkpoint, so the export scores differently from the node.
+The ONNX file includes the prompt. A checkpoint has no place for it, and so scores differently from the node.
 """
 
 import argparse
@@ -10,18 +10,27 @@ from usp_ros.settings import DEFAULT_MODEL
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("state", type=shared.path, metavar="STATE", help="A file from the node's save service.")
-    parser.add_argument("out", type=shared.path, metavar="OUT", help="The checkpoint's folder, which must not exist.")
+    parser.add_argument("state", type=shared.path, nargs="?", metavar="STATE", help="Default: the unadapted model.")
+    parser.add_argument("out", type=shared.path, metavar="OUT", help="A new NAME.onnx, or a new checkpoint folder.")
     parser.add_argument("--model", default=DEFAULT_MODEL, help="The state's source checkpoint. Default: %(default)s.")
-    parser.add_argument("--camera", help="Whose biases to take, from a light state of several cameras.")
+    parser.add_argument("--camera", help="Whose prompt and biases to take, from a state of several cameras.")
+    parser.add_argument("--size", default="960x540", help="The ONNX file's input. Default: %(default)s.")
 
 
 def run(options: argparse.Namespace) -> None:
     from usp_ros.adapt import state
+    from usp_ros.adapt.export import export_onnx
     from usp_ros.files import staged
     from usp_ros.model.checkpoint import load_checkpoint
+    from usp_ros.model.device import input_size
+    from usp_ros.settings import Settings
 
+    size = input_size(Settings(size=options.size).size, 1920, 1080)
     with staged(options.out) as draft:
         checkpoint = load_checkpoint(options.model)
-        checkpoint.export(draft, state.student(state.read(options.state, checkpoint), checkpoint, options.camera))
+        saved = state.read(options.state, checkpoint) if options.state else None
+        if options.out.suffix.lower() == ".onnx":
+            export_onnx(checkpoint, saved, options.camera, size, draft)
+        else:
+            checkpoint.export(draft, state.student(saved, checkpoint, options.camera) if saved else None)
     print(f"wrote {options.out}")

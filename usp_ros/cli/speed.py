@@ -8,7 +8,13 @@ from typing import Any
 
 from usp_ros.cli import options as shared
 
-_HEADLINES = ("forward_vs_stock", "forward_vs_best_peer", "step_vs_plain_paper")
+_HEADLINES = (
+    "forward_vs_stock",
+    "forward_vs_best_peer",
+    "int8_vs_best_peer",
+    "step_vs_learn_all",
+    "step_vs_plain_paper",
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -50,7 +56,7 @@ def _describe(result: dict[str, Any]) -> str:
         for name, time in result["times"].items()
     ]
     return (
-        f"{result['model']} at {result['size']}; {result['hardware']}, {result['precision']}\n"
+        f"{result['model']} at {result['size']}; {result['hardware']}, {result['precision']}, {result['engine']}\n"
         f"{table([['what', 'p50 ms', 'p99 ms', 'samples'], *rows])}\n"
         f"frames a second: {result['masks_per_second']:.2f} masks, "
         f"{result['adapting_frames_per_second']:.2f} adapting; "
@@ -60,5 +66,7 @@ def _describe(result: dict[str, Any]) -> str:
         f"forward against stock fp32: {ratio('forward_vs_stock')}; against {result['best_peer']}: "
         f"{ratio('forward_vs_best_peer')}; in fp32 against {result['best_fp32_peer']}: "
         f"{ratio('fp32_forward_vs_best_peer')}\n"
-        f"whole frame against the plain paper step: {ratio('step_vs_plain_paper')}"
+        f"int8 against {result['best_peer_at_any_precision']}: {ratio('int8_vs_best_peer')}\n"
+        f"whole frame against learn all: {ratio('step_vs_learn_all')}; "
+        f"against the plain paper step: {ratio('step_vs_plain_paper')}"
     )

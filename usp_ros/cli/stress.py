@@ -46,11 +46,12 @@ def run(options: argparse.Namespace) -> None:
             figure(load["latency"]["p99_ms"]),
             figure(load["network_mean_ms"]),
             figure(load["overhead"]["p50_ms"]),
+            f"{load['resident_memory_mb']:.0f}",
         ]
         for name, load in result["loads"].items()
     ]
     print(f"{Settings(**chosen).title}, {options.camera_size} cameras, {options.seconds:g} s each")
     heading = ["load", "camera Hz", "frames", "masks", "learned", "p50 ms", "p99 ms", "network ms", "not network ms"]
-    print(table([heading, *rows]))
+    print(table([[*heading, "MB"], *rows]))
     for name, value in result["adapting_vs_frozen"].items():
-        print(f"at 80%, {name}: {'null' if value is None else f'{value:.2f}'}")
+        print(f"{name if '%' in name else f'at 80%, {name}'}: {'null' if value is None else f'{value:.2f}'}")

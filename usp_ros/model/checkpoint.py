@@ -10,13 +10,19 @@ from typing import Any
 import torch
 from safetensors.torch import load_file
 from torch import Tensor
-from transformers import AutoModelForSemanticSegmentation, SegformerConfig, SegformerForSemanticSegmentation
+from transformers import (
+    AutoModelForSemanticSegmentation,
+    PretrainedConfig,
+    SegformerConfig,
+    SegformerForSemanticSegmentation,
+)
 from transformers.utils import cached_file
 from transformers.utils import logging as transformers_logging
 
 from usp_ros.errors import ModelError
 from usp_ros.model.kernels import Kernels
 from usp_ros.model.mmseg import WRAPPER, load_mmseg, read_pickled
+from usp_ros.model.onnx_file import OnnxArchitecture
 from usp_ros.model.segformer import SegformerArchitecture
 from usp_ros.model.segmenter import Architecture, Weights, probe, relative_error
 from usp_ros.model.stock import Logits, StockArchitecture
@@ -70,10 +76,17 @@ class Checkpoint:
     @cached_property
     def digest(self) -> str:
         """Names the weights whatever their file format, folder or transformers version."""
-        digest = hashlib.sha256()
+        digest = hashlib.sha256(
+            self.architecture.file.read_bytes() if isinstance(self.architecture, OnnxArchitecture) else b""
+        )
         for name in sorted(self.weights):
             digest.update(self.weights[name].contiguous().numpy().data)
         return digest.hexdigest()
+
+    @property
+    def identity(self) -> tuple[object, ...]:
+        """All that a graph of it depends on."""
+        return self.digest, self.config.to_json_string(), _bgr(self.config, self.processor)
 
     def stock(self, changed: Weights | None = None) -> Any:
         """The same network as transformers builds it, with `changed` weights in place of the source's."""
@@ -94,14 +107,16 @@ class Checkpoint:
 
 
 def load_checkpoint(name: str) -> Checkpoint:
-    """Load a hub name, a folder, an mmsegmentation file, or `demo`."""
+    """Load a hub name, a folder, an mmsegmentation or ONNX file, or `demo`."""
     source = DEMO_FOLDER if name == "demo" else Path(name).expanduser()
-    local = name.startswith(("/", ".", "~")) or name.endswith(".pth") or source.exists()
+    local = name.startswith(("/", ".", "~")) or name.endswith((".pth", ".onnx")) or source.exists()
     if local and not (source.is_file() or (source / "config.json").is_file()):
-        raise ModelError(f"model '{name}' is not a folder with a config.json in it, nor a .pth file")
+        raise ModelError(f"model '{name}' is not a folder with a config.json in it, nor a .pth or .onnx file")
     transformers_logging.set_verbosity_error()
     transformers_logging.disable_progress_bar()
     try:
+        if source.suffix.lower() == ".onnx" and source.is_file():
+            return _load_onnx(name, source)
         model, processor = (load_mmseg(source), {}) if source.is_file() else _load_pretrained(source)
         return from_stock(name, model, processor)
     except ModelError:
@@ -112,6 +127,13 @@ def load_checkpoint(name: str) -> Checkpoint:
             "Without the hub, copy the checkpoint (config.json and model.safetensors or pytorch_model.bin) "
             "into a folder and name that: --model FOLDER, or model:=FOLDER in a launch file."
         ) from error
+
+
+def _load_onnx(name: str, file: Path) -> Checkpoint:
+    architecture = OnnxArchitecture(file)
+    config, processor = PretrainedConfig(id2label=dict(enumerate(architecture.labels()))), architecture.processor()
+    architecture.bgr = _bgr(config, processor)
+    return Checkpoint(name, config, processor, architecture, {})
 
 
 def _load_pretrained(source: Path) -> tuple[Any, dict[str, Any]]:

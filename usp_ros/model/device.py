@@ -2,6 +2,7 @@
 
 import platform
 import re
+import time
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
@@ -65,7 +66,7 @@ def upload(pixels: np.ndarray, device: torch.device) -> Tensor:
 def network_input(frame: Tensor, size: tuple[int, int]) -> Tensor:
     """An RGB (height, width, 3) frame of bytes as (1, 3, height, width) in 0..1."""
     shrinks = size[0] <= frame.shape[1] and size[1] <= frame.shape[0]
-    if frame.is_cuda:
+    if not frame.is_cpu:
         image = frame.permute(2, 0, 1)[None].float() / 255
         return F.interpolate(image, size[::-1], mode="area" if shrinks else "bilinear").contiguous()
     resized = cv2.resize(frame.numpy(), size, interpolation=cv2.INTER_AREA if shrinks else cv2.INTER_LINEAR)
@@ -83,6 +84,22 @@ def download(tensors: Mapping[str, Tensor]) -> dict[str, np.ndarray]:
 def synchronise(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.current_stream(device).synchronize()
+
+
+def stopwatch(device: torch.device) -> Callable[[], Callable[[], float]]:
+    """Call the result to stop it, and what that returns for the seconds, once the device has been waited for."""
+
+    def mark() -> Any:
+        if device.type != "cuda":
+            return time.perf_counter()
+        return torch.cuda.current_stream(device).record_event(torch.cuda.Event(enable_timing=True))
+
+    def stop() -> Callable[[], float]:
+        ended = mark()
+        return lambda: began.elapsed_time(ended) / 1e3 if device.type == "cuda" else ended - began
+
+    began = mark()
+    return stop
 
 
 def own_stream(device: torch.device, *, urgent: bool) -> AbstractContextManager[Any]:

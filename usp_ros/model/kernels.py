@@ -1,22 +1,27 @@
 """The operations that SegFormer spends its time in, on channels-last (batch, height, width, channel) tensors."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-# Queries per pass of the tiled attention, so that their scores stay in the CPU's cache.
-_QUERY_TILE = 2048
+from usp_ros.model.lean import QUERY_TILE, FixedConvolution, TiledAttention
+from usp_ros.model.masks import stretching
 
 
 def convolve(x: Tensor, weight: Tensor, bias: Tensor, stride: int, padding: int, groups: int = 1) -> Tensor:
-    return F.conv2d(x.permute(0, 3, 1, 2), weight, bias, stride, padding, 1, groups).permute(0, 2, 3, 1)
+    fixed = x.requires_grad and not (weight.requires_grad or bias.requires_grad)
+    convolution: Any = FixedConvolution.apply if fixed else F.conv2d
+    return convolution(x.permute(0, 3, 1, 2), weight, bias, stride, padding, 1, groups).permute(0, 2, 3, 1)
 
 
 class Kernels:
     """Public, differentiable torch operations: right on every device."""
+
+    band_rows = 0  # of the head that are computed at a time; 0 is all
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         return F.linear(x, weight, bias)
@@ -27,6 +32,9 @@ class Kernels:
     def depthwise_gelu(self, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         return F.gelu(convolve(x, weight, bias, 1, 1, len(weight)))
 
+    def stretching(self, small: int, large: int, like: Tensor) -> Tensor:
+        return stretching(small, large, like)
+
     def pack(self, weights: Mapping[str, Tensor], dtype: torch.dtype) -> dict[str, Tensor]:
         """Stand-ins for those of `weights` that these kernels read faster in a layout of their own."""
         return {}
@@ -35,9 +43,7 @@ class Kernels:
         """Attention on (batch, token, head, channel), with the query already scaled."""
         if query.is_cpu and query.dtype == torch.bfloat16 and not torch.cpu._is_amx_tile_supported():
             # Without AMX, torch's fused attention misses the bf16 instructions that matmul uses.
-            query, key, value = (t.transpose(1, 2) for t in (query, key, value))
-            tiles = self._attend_tiles(query.split(_QUERY_TILE, dim=2), key, value)
-            return torch.cat([tile.transpose(1, 2) for tile in tiles], dim=1)
+            return TiledAttention.apply(*(t.transpose(1, 2) for t in (query, key, value))).transpose(1, 2)
         shape = query.shape
         if query.is_cpu and query.requires_grad:
             # The backward pass gives a thread whole heads, and a stage may have one: make batches of its queries.
@@ -47,8 +53,19 @@ class Kernels:
         query, key, value = (t.transpose(1, 2) for t in (query, key, value))
         return F.scaled_dot_product_attention(query, key, value, scale=1.0).transpose(1, 2).reshape(shape)
 
-    def _attend_tiles(self, tiles: Sequence[Tensor], key: Tensor, value: Tensor) -> list[Tensor]:
-        return [(tile @ key.mT).softmax(-1) @ value for tile in tiles]
+
+class TracedKernels(Kernels):
+    """For a graph that an engine compiles, in the forms that engines fuse."""
+
+    band_rows = 16  # which stay in a CPU's cache
+
+    def stretching(self, small: int, large: int, like: Tensor) -> Tensor:
+        """OpenVINO keeps a product in fp32 if its left factor is a constant, so this one only rounds to a constant."""
+        return stretching(small, large, like) + like[0, 0, 0, 0].clamp(1e-20, 2e-20)
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        scores = query.transpose(1, 2) @ key.permute(0, 2, 3, 1)
+        return (scores.softmax(-1) @ value.transpose(1, 2)).transpose(1, 2)
 
 
 class OneDnnKernels(Kernels):
@@ -69,18 +86,4 @@ class OneDnnKernels(Kernels):
 
     def pack(self, weights: Mapping[str, Tensor], dtype: torch.dtype) -> dict[str, Tensor]:
         reorder = torch.ops.mkldnn._reorder_linear_weight
-        return {name: reorder(weight.to(dtype), _QUERY_TILE) for name, weight in weights.items() if weight.ndim == 2}
-
-    def _attend_tiles(self, tiles: Sequence[Tensor], key: Tensor, value: Tensor) -> list[Tensor]:
-        """Softmax without its pass for the maximum, which is over half of its time.
-
-        Centred keys give each query a mean score of zero, so its sum cannot underflow. Overflow is checked.
-        """
-        wide = key.float()
-        centred = ((wide - wide.mean(2, keepdim=True)) * math.log2(math.e)).to(key.dtype).mT
-        results = []
-        for tile in tiles:
-            powers = (tile @ centred).exp2_()
-            sums = powers.sum(-1, keepdim=True)
-            results += [(powers @ value).div_(sums)] if sums.max() < 1e30 else super()._attend_tiles([tile], key, value)
-        return results
+        return {name: reorder(weight.to(dtype), QUERY_TILE) for name, weight in weights.items() if weight.ndim == 2}

@@ -21,9 +21,16 @@ def resize(maps: Tensor, size: tuple[int, ...]) -> Tensor:
     return maps if maps.shape[2:] == size else F.interpolate(maps, size, mode="bilinear")
 
 
+def stretching(small: int, large: int, like: Tensor) -> Tensor:
+    """The (large, small) matrix of linear interpolation. As products, enlarging is quicker, most of all backwards."""
+    small, large = int(small), int(large)  # while a graph is traced, sizes are tensors
+    sources = ((torch.arange(large, device=like.device) + 0.5) * (small / large) - 0.5).clamp(0, small - 1)
+    return (1 - (sources[:, None] - torch.arange(small, device=like.device)).abs()).relu().to(like.dtype)
+
+
 def full_mask(logits: Tensor, height: int, width: int) -> Tensor:
     """The argmax of (1, class, rows, columns) logits after bilinear upsampling, as bytes."""
-    if logits.is_cuda or 2 * logits.shape[2] > height or 2 * logits.shape[3] > width:
+    if not logits.is_cpu or 2 * logits.shape[2] > height or 2 * logits.shape[3] > width:
         return resize(logits, (height, width))[0].max(0).indices.to(torch.uint8)
     return torch.from_numpy(_mask_by_cells(logits[0].permute(1, 2, 0).contiguous().numpy(), height, width))
 

@@ -1,11 +1,12 @@
 """A change to many biases as one vector, so that it can be an input of the network and not a weight."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from usp_ros.model.segmenter import Weights
+from usp_ros.model.segmenter import Segmenter, Weights
 
 
 class Offsets:
@@ -22,3 +23,9 @@ class Offsets:
     def added(self, offsets: Tensor, dtype: torch.dtype = torch.float32) -> Weights:
         biases = self._source.addcmul(offsets, self._units).to(dtype)
         return dict(zip(self.names, biases.split(self._sizes), strict=True))
+
+    def applied(self, segmenter: Segmenter, offsets: Tensor | None) -> Segmenter:
+        if offsets is None:
+            return segmenter
+        biases = self.added(offsets, segmenter.weights[self.names[0]].dtype)
+        return replace(segmenter, weights=segmenter.weights | biases)

@@ -3,7 +3,8 @@
 Student, teacher and source are then dictionaries that share whatever is not learned.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -94,23 +95,40 @@ def _fold_head(architecture: SegformerArchitecture, weights: Weights) -> None:
     weights["head.project0.bias"] = weights["head.project0.bias"] - offset
 
 
+def _joined(bands: list[Tensor], dim: int) -> Tensor:
+    return torch.cat(bands, dim) if len(bands) > 1 else bands[0]
+
+
 class Segformer(Segmenter):
     architecture: SegformerArchitecture
 
     def __call__(self, images: Tensor, tokens: Sequence[Tensor] | None = None) -> Output:
         x = self._boundary(images.permute(0, 2, 3, 1))
-        features = None
+        stages = []
         for index, stage in enumerate(self.architecture.stages):
             x = self._stage(f"stage{index}", stage, x, tokens[index] if tokens else None)
-            part = self._linear(f"head.project{index}", x)
-            if features is None:
-                features = part
-            else:
-                part = F.interpolate(part.permute(0, 3, 1, 2), features.shape[1:3], mode="bilinear")
-                # In place on the view instead, autograd would copy the whole of it three times.
-                features = self._boundary(part.add_(features.permute(0, 3, 1, 2)).permute(0, 2, 3, 1))
-        assert features is not None
-        return Output(self.classify(features), features)
+            stages.append(x)
+        bands = [self._boundary(band) for band in self._fused(*stages)]
+        return Output(_joined([self.classify(band) for band in bands], 2), _joined(bands, 1))
+
+    def _fused(self, finest: Tensor, *coarser: Tensor) -> Iterator[Tensor]:
+        """The sum of the stages' projections at the finest one's size, in bands of rows.
+
+        One product enlarges and adds all the coarser ones, so the widest tensor of the network is written once.
+        """
+        height, width = map(int, finest.shape[1:3])
+        parts = [self._linear(f"head.project{index}", x) for index, x in enumerate(coarser, 1)]
+        for top, bottom in pairwise([*range(0, height, self.kernels.band_rows or height), height]):
+            rows, shares = [], []
+            for part in parts:
+                count = int(part.shape[1])
+                near = slice(
+                    max(0, int((top + 0.5) * count / height - 0.5)), int((bottom - 0.5) * count / height + 1.5)
+                )
+                rows.append(self.kernels.stretching(part.shape[2], width, part) @ part[:, near])
+                shares.append(self.kernels.stretching(count, height, part)[top:bottom, near])
+            own = self._linear("head.project0", finest[:, top:bottom])
+            yield (torch.cat(shares, 1) @ torch.cat(rows, 1).flatten(2)).view_as(own).add_(own) if parts else own
 
     def _classifier(self, hidden: Tensor) -> Tensor:
         return self._linear("head.classify", hidden)

@@ -19,11 +19,14 @@ class Output(NamedTuple):
     # The input of the BatchNorm before the classifier, channels last, in source deviations from the source mean.
     features: Tensor | None
 
+    def sampled(self) -> "Output":
+        """With the features of every second row and column, which is enough for their statistics."""
+        return self if self.features is None else Output(self.logits, self.features[:, ::2, ::2])
+
 
 class Parts(NamedTuple):
     """The names of the weights that can be learned."""
 
-    first: list[str]  # the layer that reads the image
     norms: list[str]  # the scales and shifts of the normalisation layers
     biases: list[str]  # those shifts, in the later half of the encoder
     encoder: list[str]
@@ -40,6 +43,7 @@ class Architecture(ABC):
     batch_norm_eps: float | None = None  # of `head.norm`. Without that layer, there are no features.
     token_widths: Sequence[int] = ()  # of each stage that takes extra tokens
     packable = False  # whether only its kernels read its matrices, which may then have their layout
+    runtime: Any = None  # that runs it, if torch cannot
 
     @abstractmethod
     def tensors(self, model: nn.Module) -> Weights:
@@ -57,17 +61,19 @@ class Architecture(ABC):
     def segmenter(self, lowered: Weights, kernels: Kernels, pause: Pause = None) -> "Segmenter":
         """The network on a whole set of lowered weights. It has gradients if the kernels do."""
 
+    def on(self, device: torch.device, precision: str, engine: str) -> "Architecture":
+        """Itself, ready to run there."""
+        return self
+
     def fit(self, width: int, height: int) -> tuple[int, int]:
         """The nearest input size that the network takes."""
         return width, height
 
     def parts(self, weights: Weights) -> Parts:
         names = [name for name in weights if ".running_" not in name]
-        first = next(name for name in names if weights[name].ndim == 4).rpartition(".")[0]
         norms = [name for name in names if "norm" in name.rpartition(".")[0]]
         biases = [name for name in norms if name.endswith(".bias") and not name.startswith("head.")]
         return Parts(
-            first=[name for name in names if name.startswith(f"{first}.")],
             norms=norms,
             biases=biases[len(biases) // 2 :],
             encoder=[name for name in names if not name.startswith("head.")],

@@ -52,7 +52,8 @@ class Health:
         worker, recorder, network = self._worker, self._outputs.recorder, self._worker.adapter.network
         values = {
             "device": str(network.device),
-            "precision": network.precision,
+            "precision": network.mask_precision,
+            "engine": self._worker.snapshot.engine,
             "frame time (ms)": 1e3 * worker.longest_cycle,
             "resident memory (MB)": psutil.Process().memory_info().rss / 1e6,
         }
@@ -113,6 +114,7 @@ class Health:
             "disagreement": tally.status.disagreement if tally.status else 0.0,
         }
         level, message = OK, "shedding learning to keep up" if recent["shed"] else "running"
+        message = "learning has settled, and rests" if recent["rested"] > recent["shed"] else message
         # In a lockstep replay, frames come only as fast as the worker takes them.
         waiting = not self._worker.shed_learning and self._worker.busy_since is not None
         patience = max(_PATIENCE, 2 * source.interval, 2 * self._worker.longest_cycle)

@@ -140,9 +140,8 @@ class UspNode(LifecycleNode):
         pipeline.health = diagnostics.Health(self._title, pipeline.worker, pipeline.outputs, pipeline.inputs)
         topics = ", ".join(source.topic for source in pipeline.inputs.values())
         network = adapter.network
-        _log.info(
-            "ready: %s, %s, %s, listening to %s", adapter.settings.title, network.device, network.precision, topics
-        )
+        where = f"{network.device}, {network.precision}, {adapter.engine}"
+        _log.info("ready: %s, %s, listening to %s", adapter.settings.title, where, topics)
 
     def _deactivate(self) -> None:
         if pipeline := self.pipeline:

@@ -112,7 +112,7 @@ class Outputs:
         if prediction.look.dark and has_16_bit_words(arrival.message) and self.cameras[camera].bit_depth > 10:
             reason += f"; if the camera puts 10 or 12 bits in 16-bit words, set {camera}.bit_depth"
             _log.warning("%s: %s", camera, reason, extra={"kind": (camera, "bit depth")})
-        tally.counts.update(masks=1, learned=decision.sample is not None, shed=decision.shed)
+        tally.counts.update(masks=1, learned=decision.sample is not None, shed=decision.shed, rested=decision.rests)
         tally.latencies.append(self._latency[camera])
         self._send_status(
             arrival,

@@ -26,6 +26,7 @@ class Learner:
     def __init__(self, adapter: Adapter, wake: Callable[[], None]) -> None:
         self._adapter, self._wake = adapter, wake
         self.budget = Budget()
+        self.gives_way = True  # to masks. In lockstep there are none to make while it learns.
         self.step_seconds = 0.0
         self.short_of_memory = False
         self._rest, self._resting_until = _FIRST_REST, 0.0
@@ -97,7 +98,7 @@ class Learner:
     def _step(self, sample: Sample) -> Outcome | None:
         started = time.monotonic()
         # A GPU is shared by stream priority instead.
-        pause = self.budget.pause if self._adapter.network.device.type == "cpu" else None
+        pause = self.budget.pause if self.gives_way and self._adapter.network.device.type == "cpu" else None
         try:
             outcome = self._adapter.learn(sample, pause)
         except Interrupted:

@@ -94,6 +94,8 @@ class Worker:
         on_cpu = self.adapter.network.device.type == "cpu"
         self.learner.collect(self.learner.budget.owed() if on_cpu and self.learner.stepping else 0)
         self._serve_requests()
+        self.learner.gives_way = self.shed_learning
+        self.adapter.network.waits_for_engines = not self.shed_learning
         if not self.shed_learning:
             self.learner.finish()
         arrivals = self.slots.take()

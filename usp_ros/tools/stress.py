@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import psutil
 from sensor_msgs.msg import Image
 
 from usp_ros.bench.metrics import percentiles
@@ -18,7 +19,7 @@ from usp_ros.settings import used_by
 from usp_ros.tools.rig import await_node, serialised
 from usp_ros.tools.session import Tool, node_process, open_tool
 
-_MOST_WARM_UP_FRAMES = 40
+_MOST_WARM_UP_FRAMES, _MOST_SETTLING_TURNS = 40, 30
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class _Turn:
     rate: float
     frames: int  # sent by each camera
     statuses: list[list[FrameStatus]]  # by camera
+    memory: int  # the node's, resident, in bytes
 
 
 class _Cameras:
@@ -39,13 +41,22 @@ class _Cameras:
             tool.node.create_subscription(Image, f"/usp/{name}/mask", lambda _: None, 2, raw=True)
         await_node(tool, names)
 
+    def build_engine(self) -> None:
+        """With a frame that is not learned from: a step in lockstep would build a second engine."""
+        mode = self._tool.get_parameter("/usp", "mode").string_value
+        self._tool.set_parameter("/usp", "mode", "frozen")
+        self._send()
+        self._drain()
+        self._tool.set_parameter("/usp", "shed_learning", True)
+        self._tool.set_parameter("/usp", "mode", mode)
+
     def warm_up(self) -> None:
         """Until a step is done, if the node learns: the first one also tests the rate, and pages its memory in."""
         for _ in range(_MOST_WARM_UP_FRAMES):
             self._send()
             self._drain()
             last = self._statuses[0][-1]
-            if self._sent > 1 and (last.model_revision or not (last.learned or last.shedding)):
+            if self._sent > 2 and (last.model_revision or not (last.learned or last.shedding)):
                 return
             self._tool.spin(0.5)  # for the step; much longer, and the node would report a silent camera
 
@@ -64,6 +75,13 @@ class _Cameras:
             self._send()
         self._drain()
         return self._turn(rate)
+
+    def settle(self, rate: float, seconds: float) -> None:
+        """In turns of that length, until learning rests or keeps up."""
+        for _ in range(_MOST_SETTLING_TURNS):
+            statuses = self.paced(rate, seconds).statuses[0]
+            if not any(status.shedding for status in statuses[len(statuses) // 2 :]):
+                return
 
     def _begin(self) -> float:
         self._sent = 0
@@ -88,7 +106,8 @@ class _Cameras:
         self._tool.spin_until(lambda: accounted() >= self._sent * len(self._statuses), patience)
 
     def _turn(self, rate: float) -> _Turn:
-        return _Turn(rate, self._sent, [list(statuses) for statuses in self._statuses])
+        memory = psutil.Process(self._tool.watched[0].pid).memory_info().rss
+        return _Turn(rate, self._sent, [list(statuses) for statuses in self._statuses], memory)
 
 
 def stress(
@@ -101,8 +120,10 @@ def stress(
     def node(count: int, method: str = "") -> Iterator[_Cameras]:
         names = [f"camera{number}" for number in range(count)]
         own = used_by(method, chosen) | {"method": method} if method else chosen
-        with open_tool("usp_stress") as tool, node_process(tool, {**own, "cameras": names}):
+        # A node that does not shed waits for its engine, which no turn should time the building of.
+        with open_tool("usp_stress") as tool, node_process(tool, {**own, "cameras": names, "shed_learning": False}):
             cameras = _Cameras(tool, names, frames)
+            cameras.build_engine()
             cameras.warm_up()
             yield cameras
 
@@ -113,8 +134,11 @@ def stress(
             # From the node's own time for a frame: the turn's rate also holds the wait for the next one.
             top_rate = 1e3 / _summary([alone])["latency"]["p50_ms"]
             taken["frozen at 80%"].append(cameras.paced(0.8 * top_rate, seconds))
+            taken["frozen at 100%"].append(cameras.paced(top_rate, seconds))
         with node(1) as cameras:
             taken["adapting at 80%"].append(cameras.paced(0.8 * top_rate, seconds))
+            cameras.settle(top_rate, seconds / 2)
+            taken["adapting at 100%, settled"].append(cameras.paced(top_rate, seconds))
     for count in counts:
         with node(count) as cameras:
             taken[f"{count} x adapting at 150%"].append(cameras.paced(1.5 * top_rate, seconds))
@@ -123,6 +147,7 @@ def stress(
     frozen, adapting = loads["frozen at 80%"], loads["adapting at 80%"]
     tails = adapting["latency"]["p99_ms"], frozen["latency"]["p99_ms"]
     ratios = {
+        "masks at 100%, settled": loads["adapting at 100%, settled"]["masks"][0] / loads["frozen at 100%"]["masks"][0],
         "masks": adapting["masks"][0] / frozen["masks"][0],
         "learned share": adapting["learned"][0] / adapting["frames"],
         "p99 latency": tails[0] / tails[1] if all(tails) else None,
@@ -141,6 +166,7 @@ def _summary(turns: Sequence[_Turn]) -> dict[str, Any]:
         "frames": sum(turn.frames for turn in turns),
         "masks": [sum(not status.refused for status in statuses) for statuses in by_camera],
         "learned": [sum(status.learned for status in statuses) for statuses in by_camera],
+        "resident_memory_mb": max(turn.memory for turn in turns) / 1e6,
         "latency": percentiles([status.latency_ms / 1e3 for status in every]),
         # Shows the load that there really was: a machine may slow down after its top rate is measured.
         "network_mean_ms": float(np.mean([status.network_ms for status in every])),

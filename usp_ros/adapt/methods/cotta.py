@@ -6,7 +6,7 @@ from torch import Tensor
 from usp_ros.adapt import losses, views
 from usp_ros.adapt.learned import Learned
 from usp_ros.adapt.method import Method
-from usp_ros.adapt.prediction import Batch, Sample, Segmented, Step
+from usp_ros.adapt.prediction import Sample, Segmented, Shot, Step
 from usp_ros.adapt.trainer import Trainer
 from usp_ros.model.masks import resize
 from usp_ros.model.segmenter import Pause
@@ -27,8 +27,8 @@ class Cotta(Method):
     def prompts(self) -> Learned:
         return Learned()
 
-    def predict(self, batch: Batch) -> Segmented:
-        return Segmented(self.teacher_logits(batch.images, batch.images), batch.hints)
+    def predict(self, shot: Shot) -> Segmented:
+        return Segmented(self.teacher_logits(shot.image, shot.image), shot.hint)
 
     def learn(self, sample: Sample, pause: Pause) -> Step:
         return Step(self.imitate(sample, sample.image, pause))

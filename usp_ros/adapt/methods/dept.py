@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from usp_ros.adapt import losses, views
 from usp_ros.adapt.learned import Learned
 from usp_ros.adapt.method import Method
-from usp_ros.adapt.prediction import Batch, Sample, Segmented, Step
+from usp_ros.adapt.prediction import Sample, Segmented, Shot, Step
 from usp_ros.adapt.trainer import Trainer
 from usp_ros.model.segmenter import Pause
 from usp_ros.settings import JITTERS, DeptSettings
@@ -34,9 +34,9 @@ class Dept(Method):
         self._served = trainer.serve(trainer.student)
         return trainer
 
-    def predict(self, batch: Batch) -> Segmented:
-        output = self._served.segmenter(self.network.normalise(batch.images), [*self._served.copy.prompt.values()])
-        return Segmented(output.logits, batch.hints)
+    def predict(self, shot: Shot) -> Segmented:
+        output = self._served.segmenter(self.network.normalise(shot.image), [*self._served.copy.prompt.values()])
+        return Segmented(output.logits, shot.hint)
 
     def learn(self, sample: Sample, pause: Pause) -> Step:
         network, trainer, generator = self.network, self.trainer, self.generator(self.trainer.steps)

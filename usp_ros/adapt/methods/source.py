@@ -2,7 +2,7 @@
 
 from usp_ros.adapt.learned import Learned
 from usp_ros.adapt.method import Method
-from usp_ros.adapt.prediction import Batch, Sample, Segmented, Step
+from usp_ros.adapt.prediction import Sample, Segmented, Shot, Step
 from usp_ros.adapt.trainer import Trainer
 from usp_ros.model.segmenter import Pause
 
@@ -11,8 +11,8 @@ class Source(Method):
     def prepare(self) -> Trainer:
         return Trainer(self.network, Learned())
 
-    def predict(self, batch: Batch) -> Segmented:
-        return Segmented(self.segment(self.network.source, batch.images), batch.hints)
+    def predict(self, shot: Shot) -> Segmented:
+        return Segmented(self.segment(self.network.source, shot.image), shot.hint)
 
     def learn(self, sample: Sample, pause: Pause) -> Step:
         return Step(sample.image.new_zeros(()))

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from usp_ros.adapt.learned import Learned
 from usp_ros.adapt.methods.cotta import Cotta
-from usp_ros.adapt.prediction import Batch, Sample, Segmented, Step
+from usp_ros.adapt.prediction import Sample, Segmented, Shot, Step
 from usp_ros.model.masks import resize
 from usp_ros.model.segmenter import Pause
 from usp_ros.settings import SvdpSettings
@@ -17,18 +17,17 @@ _GRID = (540, 960)
 
 class Svdp(Cotta):
     settings: SvdpSettings
+    predict_capturable = False
 
     def prompts(self) -> Learned:
         self.require_features()
         return Learned(cameras={camera: {"offsets": torch.zeros(1, 3, *_GRID)} for camera in self.cameras})
 
-    def predict(self, batch: Batch) -> Segmented:
-        uncertainty = self._uncertainty(batch.images)
-        offsets = torch.cat([self._served.copy.cameras[camera]["offsets"] for camera in batch.cameras])
-        prompt = sparse(offsets, uncertainty, batch.images.shape[2:])
-        return Segmented(
-            self.teacher_logits(batch.images, batch.images + prompt * self.network.std), uncertainty, prompt
-        )
+    def predict(self, shot: Shot) -> Segmented:
+        uncertainty = self._uncertainty(shot.image)
+        offsets = self._served.copy.cameras[shot.camera]["offsets"]
+        prompt = sparse(offsets, uncertainty, shot.image.shape[2:])
+        return Segmented(self.teacher_logits(shot.image, shot.image + prompt * self.network.std), uncertainty, prompt)
 
     def learn(self, sample: Sample, pause: Pause) -> Step:
         offsets = self.trainer.student.cameras[sample.camera]["offsets"]

@@ -5,7 +5,7 @@ BatchNorm keeps the source's statistics, as in the segmentation benchmark. The p
 
 from usp_ros.adapt.losses import uncertainty
 from usp_ros.adapt.method import Method
-from usp_ros.adapt.prediction import Batch, Sample, Segmented, Step
+from usp_ros.adapt.prediction import Sample, Segmented, Shot, Step
 from usp_ros.adapt.trainer import Trainer
 from usp_ros.model.segmenter import Pause
 from usp_ros.settings import TentSettings
@@ -20,8 +20,8 @@ class Tent(Method):
         self._served = trainer.serve(trainer.student)
         return trainer
 
-    def predict(self, batch: Batch) -> Segmented:
-        return Segmented(self.segment(self._served.segmenter, batch.images), batch.hints)
+    def predict(self, shot: Shot) -> Segmented:
+        return Segmented(self.segment(self._served.segmenter, shot.image), shot.hint)
 
     def learn(self, sample: Sample, pause: Pause) -> Step:
         logits = self.network.differentiable(self.trainer.student.network, pause)(

@@ -9,7 +9,7 @@ from torch import Tensor
 from usp_ros.adapt import bounds, losses, views, weathers
 from usp_ros.adapt.learned import Learned
 from usp_ros.adapt.method import Method
-from usp_ros.adapt.prediction import Batch, Sample, Segmented, Step
+from usp_ros.adapt.prediction import Sample, Segmented, Shot, Step
 from usp_ros.adapt.prompt import ConvPrompt, drop
 from usp_ros.adapt.tone import TonePrompt
 from usp_ros.adapt.trainer import Trainer
@@ -49,20 +49,13 @@ class Usp(Method):
         self.capturable = settings.one_pass and settings.prompt_keep == 1
         return trainer
 
-    def predict(self, batch: Batch) -> Segmented:
-        images, cameras, hints, looks = batch
-        if self._hinter:
-            hints = entropy(self.segment(self._hinter.segmenter, images))
-        hints = hints if self.settings.prompt_entropy else torch.zeros_like(hints)
-        owns = [self._weathers(self._served.copy, camera).recall(looks[n]) for n, camera in enumerate(cameras)]
-        inputs, prompts = self.network.normalise(images), None
-        if self.prompt:
-            prompts = torch.cat([self.prompt(own, images[n, None], hints[n, None]) for n, own in enumerate(owns)])
-            inputs = inputs + prompts
-        if "offsets" not in owns[0]:
-            return Segmented(self.network.logits(self._served.segmenter, inputs), hints, prompts)
-        each = [self.network.logits(self.network.source, inputs[n, None], own["offsets"]) for n, own in enumerate(owns)]
-        return Segmented(torch.cat(each), hints, prompts)
+    def predict(self, shot: Shot) -> Segmented:
+        hint = entropy(self.segment(self._hinter.segmenter, shot.image)) if self._hinter else shot.hint
+        hint = hint if self.settings.prompt_entropy else torch.zeros_like(hint)
+        own = self._weathers(self._served.copy, shot.camera).recall(shot.look)
+        image, prompt = self.network.normalise(shot.image), self.prompt(own, shot.image, hint) if self.prompt else None
+        image = image if prompt is None else image.add_(prompt)
+        return Segmented(self.network.logits(self._served.segmenter, image, own.get("offsets")), hint, prompt)
 
     def learn(self, sample: Sample, pause: Pause) -> Step:
         trainer, camera = self.trainer, sample.camera
@@ -74,10 +67,9 @@ class Usp(Method):
         own.copy_from(Learned(cameras={camera: visit.own}))
         trainer.forget_momentum(own, kept=visit.continued)
         stride = shift = sample.look.new_zeros(())
-        if self.settings.guard:
-            source, shift = self._source(sample, pause)
-            shift = memory.shift(visit, shift)
-            loss, stride = self._bounded_step(sample, pause, network | own, source, shift)
+        if sample.source:
+            shift = memory.shift(visit, self._shift(sample.source, sample))
+            loss, stride = self._bounded_step(sample, pause, network | own, sample.source.logits, shift)
             (network | own).move_towards(trainer.initial, 1 - bounds.eased(shift, visit.shift))
         else:
             before = own.clone()
@@ -104,7 +96,7 @@ class Usp(Method):
         self._hold_back(sample, before)
         try:
             with torch.no_grad():
-                after = self._forward(sample, self._fresh(pause)).logits
+                after = self.network.exact_logits(self._fresh(pause), *self._inputs(sample))
         except Exception:  # out of memory, and a step that cannot be measured cannot stand
             student.copy_from(before)
             raise
@@ -120,7 +112,9 @@ class Usp(Method):
         trainer, generator, steps = self.trainer, self.generator(self.trainer.steps), []
         try:
             for label in self._pseudo_labels(sample, generator, pause):
-                output = self._forward(sample, self.network.differentiable(trainer.student.network, pause), generator)
+                image, offsets = self._inputs(sample, generator)
+                student = self.network.differentiable(trainer.student.network, pause)
+                output = self.network.offsets.applied(student, offsets)(image).sampled()
                 steps.append((trainer.descend(self._loss(sample, output, label)), output.logits.detach()))
         except Exception as error:
             # With a loss for each view, the views so far have moved the student. They then make a whole step.
@@ -141,8 +135,8 @@ class Usp(Method):
             prompt.move_towards(before, 1 - settings.prompt_pace * sample.hint.mean())  # Eq. 7 and 8
         prompt.move_towards(trainer.initial, settings.prompt_pull)
 
-    def _forward(self, sample: Sample, segmenter: Segmenter, dropout: torch.Generator | None = None) -> Output:
-        """With the student's prompt and offsets."""
+    def _inputs(self, sample: Sample, dropout: torch.Generator | None = None) -> tuple[Tensor, Tensor | None]:
+        """The image with the student's prompt, and its offsets."""
         settings, own = self.settings, self.trainer.student.cameras[sample.camera]
         image = self.network.normalise(sample.image)
         if self.prompt:
@@ -151,7 +145,7 @@ class Usp(Method):
                 draws = torch.rand(image.shape[2:], generator=dropout).to(image.device)
                 prompt = drop(prompt, draws, settings.prompt_keep, settings.prompt_threshold)
             image = image + prompt  # Eq. 5
-        return self.network.offset(segmenter, own.get("offsets"))(image)
+        return image, own.get("offsets")
 
     def _fresh(self, pause: Pause) -> Segmenter:
         """The student just after its step, which waits at its pauses but can no longer be ended there."""
@@ -165,7 +159,7 @@ class Usp(Method):
 
     def _pseudo_labels(self, sample: Sample, generator: torch.Generator, pause: Pause) -> Iterator[Tensor]:
         if self.settings.one_pass:
-            return iter([sample.logits.softmax(1)])
+            return iter([sample.logits.softmax(1) if self.settings.consistency_weight else sample.logits])
         teacher = self.network.serving(self.network.lower(self.trainer.teacher.network), pause)
 
         def segment(view: Tensor) -> Tensor:
@@ -185,11 +179,10 @@ class Usp(Method):
         return loss
 
     @torch.no_grad()
-    def _source(self, sample: Sample, pause: Pause) -> tuple[Tensor, Tensor]:
-        """The source's logits, and how far its features are from those of its training data."""
-        output = self.network.serving({}, pause)(self.network.normalise(sample.image))
-        shift = self._statistics(output, sample, class_matching=True) if self._measures else bounds.UNKNOWN_SHIFT
-        return output.logits, shift * sample.valid.amax()
+    def _shift(self, source: Output, sample: Sample) -> Tensor:
+        """How far the source's features are from those of its training data."""
+        shift = self._statistics(source, sample, class_matching=True) if self._measures else bounds.UNKNOWN_SHIFT
+        return shift * sample.valid.amax()
 
     def _statistics(self, output: Output, sample: Sample, class_matching: bool) -> Tensor:
         assert output.features is not None

@@ -10,7 +10,7 @@ from torch import Tensor
 from usp_ros.adapt import losses, views
 from usp_ros.adapt.learned import Learned
 from usp_ros.adapt.method import Method
-from usp_ros.adapt.prediction import Batch, Sample, Segmented, Step
+from usp_ros.adapt.prediction import Sample, Segmented, Shot, Step
 from usp_ros.adapt.trainer import Trainer
 from usp_ros.model.segmenter import Pause
 from usp_ros.settings import JITTERS, VdpSettings
@@ -29,10 +29,10 @@ class Vdp(Method):
         self._served = trainer.serve(trainer.teacher)
         return trainer
 
-    def predict(self, batch: Batch) -> Segmented:
-        prompts = torch.cat([_place(self._served.copy, camera, batch.images.shape[2:]) for camera in batch.cameras])
-        logits = self.network.logits(self.network.source, self.network.normalise(batch.images) + prompts)
-        return Segmented(logits, batch.hints, prompts)
+    def predict(self, shot: Shot) -> Segmented:
+        prompt = _place(self._served.copy, shot.camera, shot.image.shape[2:])
+        logits = self.network.logits(self.network.source, self.network.normalise(shot.image) + prompt)
+        return Segmented(logits, shot.hint, prompt)
 
     def learn(self, sample: Sample, pause: Pause) -> Step:
         view = self.network.normalise(views.jitter(sample.image, JITTERS, self.generator(self.trainer.steps)))
