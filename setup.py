@@ -96,4 +96,5 @@ if builds_messages():
         cmdclass={"build_ext": BuildMessages},
     )
 else:
-    setup()
+    folders = (ROOT / "config" / name for name in ("experiments", "checks"))
+    setup(data_files=[(f"share/usp_ros/config/{f.name}", [*map(os.path.relpath, f.glob("*.yaml"))]) for f in folders])

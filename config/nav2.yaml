@@ -1,12 +1,17 @@
 # The semantic segmentation layer (github.com/kiwicampus/semantic_segmentation_layer) on this node's outputs,
 # for the 19 Cityscapes classes. Merge it into your Nav2 parameters, and add the layer to the costmap's `plugins`.
 # The layer needs every class listed, and vision_msgs installed where the node runs.
+#
+# The layer drops each point onto the tile below it, whatever its height. So classes that hang over the road cost
+# nothing here. Keep an obstacle or voxel layer beside it: only that sees a hedge, a trunk or a low bridge.
 local_costmap:
   local_costmap:
     ros__parameters:
       semantic_segmentation_layer:
         plugin: semantic_segmentation_layer::SemanticSegmentationLayer
         enabled: true
+        # The higher cost stands, so that a free class never clears what another layer has marked.
+        combination_method: 1
         observation_sources: camera
         camera:
           segmentation_topic: /usp/camera/mask
@@ -17,9 +22,11 @@ local_costmap:
           min_obstacle_distance: 0.5
           max_obstacle_distance: 15.0
           tile_map_decay_time: 2.0
+          # Of the pixels on one tile the dearest counts, and not the surest, which a light above a person could be.
+          use_cost_selection: true
           class_types: [free, avoid, obstacle]
           free:
-            classes: [road, sky]
+            classes: [road, sky, traffic light, traffic sign, vegetation]
             base_cost: 0
             max_cost: 0
             mark_confidence: 0
@@ -33,8 +40,7 @@ local_costmap:
             samples_to_max_cost: 3
             dominant_priority: false
           obstacle:
-            classes: [building, wall, fence, pole, traffic light, traffic sign, vegetation, person, rider, car, truck,
-                      bus, train, motorcycle, bicycle]
+            classes: [building, wall, fence, pole, person, rider, car, truck, bus, train, motorcycle, bicycle]
             base_cost: 254
             max_cost: 254
             mark_confidence: 0

@@ -9,6 +9,7 @@ from usp_ros.node import environment, launching
 
 ARGUMENTS = launching.NODE_ARGUMENTS | {
     "bag": ("", "A bag with labels, such as `usp bag` writes."),
+    **launching.BAG_ARGUMENTS,
     "json": ("", "A file for the results."),
     "paced": ("false", "Play at the recorded pace, and report what a vehicle would have had."),
 }
@@ -19,10 +20,15 @@ def actions(context: LaunchContext) -> list[Action]:
     if not given["bag"]:
         raise ValueError("name the bag to score: bag:=PATH")
     paced = launching.flag(given, "paced")
-    score = ["score", given["bag"], *(["--paced"] * paced), *([f"--json={given['json']}"] if given["json"] else [])]
+    score = [
+        "score",
+        *launching.bag_options(given),
+        *(["--paced"] * paced),
+        *([f"--json={given['json']}"] if given["json"] else []),
+    ]
     return [
         *(SetEnvironmentVariable(name, value) for name, value in environment.loopback(os.environ).items()),
-        launching.usp_node(given, {"shed_learning": paced, "use_sim_time": True}),
+        launching.usp_node(given, {"shed_learning": paced, "use_sim_time": True, "replayed": True}),
         launching.usp(given, score, on_exit=launching.end_launch),
     ]
 

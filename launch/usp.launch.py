@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from ament_index_python import PackageNotFoundError, get_package_prefix
 from launch.actions import OpaqueFunction
 from launch_ros.actions import Node
 
@@ -11,36 +12,49 @@ from usp_ros.node import launching
 ARGUMENTS = launching.NODE_ARGUMENTS | {
     "mode": ("", "adapt if empty, frozen or shadow."),
     "image_topic": ("", "The camera's Image or CompressedImage topic. /camera/image_raw if empty."),
+    "cameras": ("", "Several cameras instead: front=/front/image_raw,rear=/rear/image_raw."),
     "namespace": ("", "The node's namespace."),
     "use_sim_time": ("", "true or false. If empty, true with a bag."),
-    "bag": ("", "A bag to play once the node is ready."),
-    "bag_topic": ("", "The camera's topic in a bag that has several."),
+    "bag": ("", "A bag to play once the node is ready. The launch ends with it."),
+    **launching.BAG_ARGUMENTS,
     "rate": ("1.0", "Times the bag's recorded pace."),
     "loop": ("false", "Play the bag again and again."),
-    "rviz": ("false", "Open RViz with camera, overlay, entropy, prompt and legend."),
+    "rviz": ("false", "Open RViz with the first camera's overlay, picture, entropy and prompt, and the legend."),
 }
 LAYOUT = Path(__file__).parents[1] / "config" / "usp.rviz"
-SHOWN = ("camera/overlay", "camera/entropy_color", "camera/prompt", "legend")
+SHOWN = ("image", "overlay", "entropy_color", "prompt")
 
 
 def actions(context: LaunchContext) -> list[Node]:
+    """Every argument is checked here, before any process starts."""
     given = launching.values(context, ARGUMENTS)
     namespace, topic = given["namespace"], given["image_topic"]
-    parameters: dict[str, object] = {"mode": given["mode"], "camera.topic": topic}
+    cameras, parameters = launching.cameras(given)
+    parameters["mode"] = given["mode"]
     if given["use_sim_time"] or given["bag"]:
         parameters["use_sim_time"] = not given["use_sim_time"] or launching.flag(given, "use_sim_time")
-    started = [launching.usp_node(given, parameters, namespace=namespace)]
+    started = [
+        launching.usp_node(given, parameters | ({"replayed": True} if given["bag"] else {}), namespace=namespace)
+    ]
     if given["bag"]:
-        replay = ["replay", given["bag"], "--rate", given["rate"], *(["--loop"] * launching.flag(given, "loop"))]
-        replay += [f"{option}={value}" for option, value in (("--to", topic), ("--topic", given["bag_topic"])) if value]
-        started.append(launching.usp(given, replay, namespace=namespace, on_exit=launching.end_on_failure))
+        replay = ["replay", *launching.bag_options(given), f"--rate={launching.positive(given, 'rate')}"]
+        replay += ["--loop"] * launching.flag(given, "loop") + [f"--to={topic}"] * bool(topic)
+        started.append(launching.usp(given, replay, namespace=namespace, on_exit=launching.end_launch))
     if launching.flag(given, "rviz"):
-        remappings = [("/camera/image_raw", topic or "/camera/image_raw"), *((f"/usp/{n}", f"usp/{n}") for n in SHOWN)]
-        layout = ["-d", str(LAYOUT)]
-        started.append(
-            Node(package="rviz2", executable="rviz2", namespace=namespace, arguments=layout, remappings=remappings)
-        )
+        started.append(rviz(namespace, cameras[0]))
     return started
+
+
+def rviz(namespace: str, camera: str) -> Node:
+    try:
+        get_package_prefix("rviz2")
+    except PackageNotFoundError:
+        raise ValueError(
+            "rviz:=true needs the package rviz2. Install it, or watch in a browser with `usp view`"
+        ) from None
+    remappings = [("/usp/legend", "usp/legend"), *((f"/usp/camera/{name}", f"usp/{camera}/{name}") for name in SHOWN)]
+    layout = ["-d", str(LAYOUT)]
+    return Node(package="rviz2", executable="rviz2", namespace=namespace, arguments=layout, remappings=remappings)
 
 
 def generate_launch_description() -> LaunchDescription:

@@ -1,6 +1,7 @@
 import importlib.util
 import logging
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -101,3 +102,21 @@ def tool():
 
     with open_tool("test") as opened:
         yield opened
+
+
+@pytest.fixture
+def browser_page():
+    """A page of a real Chromium. It fails the test on a script's error, or on a request that leaves this machine."""
+    playwright = pytest.importorskip("playwright.sync_api", reason="playwright is not installed")
+    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
+        pytest.skip("there is no chromium on PATH")
+    flags = ["--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE localhost"]
+    with (
+        playwright.sync_playwright() as driver,
+        driver.chromium.launch(executable_path=chromium, args=flags) as browser,
+    ):
+        page, errors, requests = browser.new_page(), [], []
+        page.on("pageerror", lambda error: errors.append(error))
+        page.on("request", lambda request: requests.append(request.url))
+        yield page
+    assert not errors and all(url.startswith(("file:", "data:", "blob:", "http://localhost:")) for url in requests)

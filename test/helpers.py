@@ -8,6 +8,7 @@ from PIL import Image
 from usp_ros.adapt import state
 from usp_ros.adapt.adapter import Adapter, load_network
 from usp_ros.bench.metrics import Confusion
+from usp_ros.data.bag_writer import header, image_message, open_writer
 from usp_ros.data.classes import CITYSCAPES_CLASSES, match
 from usp_ros.data.demo_drive import CLASSES
 from usp_ros.settings import Settings
@@ -87,3 +88,14 @@ def take(adapter, image, camera="camera"):
 def patched(code):
     """The real command, with a fault put in first."""
     return [sys.executable, "-c", f"import sys; sys.path.remove('')\n{code}\n{_MAIN}"]
+
+
+def write_two_cameras(path, drives):
+    """Six frames of each. The front one's have labels."""
+    with open_writer(path, "mcap") as bag:
+        for number, (front, rear) in enumerate(zip(drives["fog"][:6], drives["night"], strict=False)):
+            stamp = 10**9 + number * 2 * 10**8
+            bag.write("/front/image_raw", stamp, image_message(header(stamp, "front"), front.image))
+            bag.write("/drive/label", stamp, image_message(header(stamp, "front"), front.label))
+            bag.write("/rear/image_raw", stamp, image_message(header(stamp, "rear"), rear.image))
+    return path

@@ -42,7 +42,9 @@ class RunningNode:
         self.name, self.topic = f"{self.space}/usp", f"{self.space}/front/image"
         self.heard, self.log_file, self._entities = defaultdict(list), folder / f"{self.space[1:]}.log", []
         self.camera = None
-        values = {"model": "demo", "camera.topic": self.topic, "state_dir": str(folder / "state")} | parameters
+        # On torch unless a test chooses: a live node changes to its engine, and so its rounding, at no set frame.
+        values = {"model": "demo", "engine": "torch", "camera.topic": self.topic, "state_dir": str(folder / "state")}
+        values |= parameters
         file = folder / f"{self.space[1:]}.yaml"
         file.write_text(
             yaml.safe_dump({"/**": {"ros__parameters": {k: v for k, v in values.items() if v is not None}}})

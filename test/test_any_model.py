@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from importlib.util import find_spec
 
 import numpy as np
 import pytest
@@ -19,7 +20,7 @@ from usp_ros.data.demo_drive import CLASSES
 from usp_ros.errors import ModelError
 from usp_ros.model.checkpoint import from_stock, load_checkpoint
 from usp_ros.model.network import Network
-from usp_ros.model.segmenter import relative_error
+from usp_ros.model.segmenter import probe, relative_error
 from usp_ros.palette import CITYSCAPES
 from usp_ros.settings import Settings, used_by
 
@@ -111,6 +112,18 @@ def test_the_methods_learn_on_another_model(vit, fog, method):
     adapter = Adapter(Network(load_checkpoint(str(vit)), "cpu", "fp32"), Settings(**chosen))
     before = drive(adapter, fog[:3])[0]
     assert not torch.equal(predict(adapter, fog[0]).logits, before.logits)
+
+
+@pytest.mark.parametrize("kind", FAMILIES)
+def test_any_model_runs_on_an_engine(kind):
+    if not find_spec("openvino"):
+        pytest.skip("openvino is not installed")
+    network = Network(from_stock(kind, family(kind), {}), "cpu", "fp32", "openvino")
+    images, offsets = probe(*network.architecture.fit(100, 70)), torch.full((network.offsets.count,), 0.1)
+    offsets = offsets if network.offsets.count else None
+    plain = network.offsets.applied(network.source, offsets)(images).logits
+    assert relative_error(network.logits(network.source, images, offsets), plain) < 1e-3
+    assert network.engine == ("torch" if kind == "mobilevitv2" else "openvino")  # whose folding ONNX 17 lacks
 
 
 def test_the_commands_take_another_model(vit, usp, acdc, fog, tmp_path):

@@ -87,7 +87,6 @@ def test_a_palette_label_gives_its_indices(tmp_path):
 @pytest.mark.parametrize(
     ("pattern", "spoil", "reason"),
     [
-        ("gt/night/**/*3_gt*", lambda path: path.unlink(), "is missing"),
         ("gt/night/**/*3_gt*", lambda path: save(path, label(0)), "is 12x8, but its frame is 320x192"),
         ("rgb_anon/night/**/*3_rgb*", lambda path: path.write_bytes(path.read_bytes()[:999]), "cannot be read"),
         ("rgb_anon/night/**/*3_rgb*", lambda path: path.write_text("<html>"), "not an image"),

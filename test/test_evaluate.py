@@ -18,7 +18,7 @@ from usp_ros.errors import SettingError
 from usp_ros.settings import Settings
 
 EXPERIMENTS = ROOT / "config" / "experiments"
-ACDC = Dataset("acdc", "train", [Drive(name, 400, iter, True) for name in ("fog", "night", "rain", "snow")])
+ACDC = Dataset("acdc", "train", [Drive(name, 400, iter, 400) for name in ("fog", "night", "rain", "snow")])
 PAPER = {"preset": "paper", "size": "960x540"}
 
 
@@ -91,7 +91,7 @@ def test_scores_from_other_code_are_neither_reused_nor_continued(usp, acdc, tmp_
     command = ["evaluate", acdc, "--model", "demo", "--conditions", "night,fog", "--json", "out.json"]
     driven = kill_at_drive(monkeypatch, 2)
     monkeypatch.setattr(evaluate, "_SCORED_CODE", [tmp_path])
-    monkeypatch.setattr(evaluate, "_code_digest", evaluate._code_digest.__wrapped__)
+    monkeypatch.setattr(evaluate, "code_digest", evaluate.code_digest.__wrapped__)
     for rate in (1, 2, 3, 3):
         (tmp_path / "method.py").write_text(f"rate = {rate}")
         usp(*command, fails=rate == 1)
@@ -169,7 +169,7 @@ def test_names_in_an_experiment_stay_as_typed(tmp_path):
 def test_the_paper_scores_foggy_cityscapes_on_the_train_split():
     experiment = load_experiment(EXPERIMENTS / "foggy_cityscapes.yaml", {})
     for split, count in ((experiment.split, 2975), ("val", 500)):
-        data = Dataset("cityscapes", split, [Drive("foggy", count, iter, True)])
+        data = Dataset("cityscapes", split, [Drive("foggy", count, iter, count)])
         assert all(published(experiment.runs["usp"], data, 1, True)) == (split == "train") == (count > 500)
 
 
@@ -183,7 +183,7 @@ def test_the_papers_figures_stand_only_beside_the_papers_run():
     assert all(backwards) and backwards[::-1] == published(Settings(**PAPER), ACDC, 1, True)
     for change in ({"preset": "realtime"}, {"size": "auto"}, {"model": "demo"}, {"learning_rate": 1e-5}):
         assert not any(published(Settings(**PAPER | change), ACDC, 1, True))
-    for data in (Dataset("acdc", "val", ACDC.drives), Dataset("acdc", "train", [Drive("fog", 171, iter, True)])):
+    for data in (Dataset("acdc", "val", ACDC.drives), Dataset("acdc", "train", [Drive("fog", 400, iter, 171)])):
         assert not any(published(Settings(**PAPER), data, 1, True))
 
 
@@ -200,7 +200,7 @@ def test_the_report_is_self_contained_and_names_stay_text(usp, acdc, tmp_path):
     parser.feed((tmp_path / "report.html").read_text())
     kinds = [kind for kind, _ in tags]
     assert "script" not in kinds and name in texts and "stored" in texts
-    assert (kinds.count("svg"), kinds.count("img")) == (4, 18)
+    assert (kinds.count("svg"), kinds.count("img")) == (4, 24)
     links = [value for _, pairs in tags for key, value in pairs if key.endswith(("src", "href"))]
     assert all(link.startswith(("data:", "#")) for link in links)
 

@@ -10,7 +10,7 @@ import numpy as np
 import psutil
 import pytest
 from diagnostic_msgs.msg import DiagnosticStatus
-from helpers import drive, patched, save
+from helpers import default_adapter, drive, patched, save
 from lifecycle_msgs.msg import Transition
 from lifecycle_msgs.srv import ChangeState
 from rclpy.qos import ReliabilityPolicy
@@ -28,7 +28,8 @@ pytestmark = pytest.mark.ros
 
 
 def test_transitions_repeat_without_leaking(tool, tmp_path, fog):
-    with RunningNode(tool, tmp_path, autostart=False) as node:
+    # In lockstep, no engine is still being built when the threads are counted.
+    with RunningNode(tool, tmp_path, autostart=False, shed_learning=False, engine="auto") as node:
         assert not node.transition("activate") and "not configured" in node.call("reset").message
         node.set("model", "/no/such/model")
         assert not node.transition("configure") and "/no/such/model" in node.log
@@ -130,7 +131,7 @@ Adapter.predict = faulty"""
     ("parameters", "message"),
     [
         ({"learnig_rate": 0.1}, "did you mean 'learning_rate'"),
-        ({"model": "some/hub-name"}, "model:=FOLDER"),
+        ({"model": "some/hub-name"}, "--model FOLDER"),
         ({"qos_overrides./nowhere.publisher.depth": 1}, "no setting 'qos_overrides./nowhere"),
     ],
 )
@@ -140,7 +141,7 @@ def test_a_failed_start_is_one_message(tool, tmp_path, parameters, message):
         assert node.log.count(message) == 1 and "Traceback" not in node.log
 
 
-@pytest.mark.parametrize(("chosen", "policy", "spins"), [(None, "ACTIVE", 300000), ("PASSIVE", "PASSIVE", 0)])
+@pytest.mark.parametrize(("chosen", "policy", "spins"), [(None, "ACTIVE", 20000), ("PASSIVE", "PASSIVE", 0)])
 def test_openmp_waits_actively_but_not_forever_unless_the_user_chooses(
     tool, tmp_path, monkeypatch, chosen, policy, spins
 ):
@@ -179,14 +180,14 @@ def test_two_cameras_with_a_bonnet_remapping_overrides_and_a_recording(tool, tmp
         assert next(bag.messages(f"{node.name}/camera/status"))[1].mean_entropy == status.mean_entropy
 
 
-def test_a_wiper_and_another_camera_leave_the_nodes_masks_as_they_are_offline(tool, tmp_path, drives, make_adapter):
+def test_a_wiper_and_another_camera_leave_the_nodes_masks_as_they_are_offline(tool, tmp_path, drives):
     wiped = [wiper(frame.image, number) for number, frame in enumerate(drives["fog"][:12])]
-    with RunningNode(tool, tmp_path, cameras=["camera", "rear"], shed_learning=False) as node:
+    with RunningNode(tool, tmp_path, cameras=["camera", "rear"], shed_learning=False, engine="auto") as node:
         answers = node.listen("rear/status", FrameStatus)
         rear = node.start_camera(topic="/rear/image_raw").camera
         node.camera = None
         node.start_camera()
-        for number, expected in enumerate(drive(make_adapter(), wiped)):
+        for number, expected in enumerate(drive(default_adapter(), wiped)):
             rear.publish(image_message(header(), drives["night"][number].image))
             node.until(lambda sent=number + 1: len(answers) == sent)
             assert np.array_equal(node.send(wiped[number])[1], expected.mask)

@@ -1,13 +1,22 @@
+import io
 import json
+import os
+import re
+import subprocess
+import threading
+import time
+from functools import partial
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 import torch
 import torch.nn.functional as F
+from helpers import patched
 from safetensors.torch import load_file
 from transformers import SegformerConfig, SegformerForSemanticSegmentation, SegformerModel
 
 from usp_ros.errors import ModelError
-from usp_ros.model import kernels
+from usp_ros.model import device, kernels
 from usp_ros.model.checkpoint import from_stock, load_checkpoint
 from usp_ros.model.device import choose_device, input_size
 from usp_ros.model.masks import full_mask
@@ -146,3 +155,50 @@ def test_the_mask_is_bilinear_upsampling_then_argmax(seed):
     logits = torch.randn(1, (2, 19, 255)[seed % 3], rows, columns)
     expected = F.interpolate(logits, (height, width), mode="bilinear")[0].argmax(0)
     assert (full_mask(logits, height, width) == expected).float().mean() >= 0.9995
+
+
+def test_auto_says_so_when_torch_cannot_use_the_machines_gpu(tmp_path, monkeypatch, caplog):
+    (card := tmp_path / "sys/bus/pci/devices/0").mkdir(parents=True)
+    (card / "class").write_text("0x030200\n")
+    monkeypatch.setattr(device, "has_nvidia_gpu", partial(device.has_nvidia_gpu, tmp_path))
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    for vendor, name, warns in (("0x8086", "auto", False), ("0x10de", "cpu", False), ("0x10de", "auto", True)):
+        (card / "vendor").write_text(f"{vendor}\n")
+        assert device.choose_device(name).type == "cpu" and ("NVIDIA GPU" in caplog.text) == warns
+
+
+def test_a_hubs_weights_are_fetched_once_with_progress(tmp_path):
+    """From a hub of the test's own, whose model has only a .bin, as NVIDIA's B5 does."""
+    stock, asked, content = stock_model(), [], io.BytesIO()
+    torch.save(stock.state_dict(), content)
+    files = {"config.json": stock.config.to_json_string().encode(), "pytorch_model.bin": content.getvalue()}
+
+    class Hub(BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            asked.append((self.command, name := self.path.rpartition("/")[2]))
+            self.send_response(200 if name in files else 404)
+            headers = {"ETag": f'"{len(name)}"', "X-Repo-Commit": "a" * 40, "Content-Length": len(files.get(name, ""))}
+            for header in (headers | ({} if name in files else {"X-Error-Code": "EntryNotFound"})).items():
+                self.send_header(*header)
+            self.end_headers()
+            return files.get(name, b"")
+
+        def do_GET(self):
+            body = self.do_HEAD()
+            time.sleep(0.2)
+            self.wfile.write(body)
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as hub:
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        kept = {name: value for name, value in os.environ.items() if not re.search("^HF_|_proxy$", name, re.I)}
+        own = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": str(tmp_path / "hub")}
+        script = "import usp_ros.model.hub as hub; hub._REPORT_SECONDS = 0.05"
+        counts, logs = [], []
+        for out in ("first", "second"):
+            command = [*patched(script), "export", tmp_path / out, "--model", "maker/model"]
+            logs.append(subprocess.run(command, env=kept | own, capture_output=True, text=True, check=True).stderr)
+            counts.append(len(asked))
+        hub.shutdown()
+    assert [name for method, name in asked if method == "GET" and "." in name] == list(files) and counts[0] == counts[1]
+    assert "MB of maker/model" in logs[0] and "download" not in logs[1]

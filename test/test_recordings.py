@@ -5,6 +5,7 @@ import shutil
 import sqlite3
 import subprocess
 import sys
+from contextlib import closing
 from fractions import Fraction
 
 import av
@@ -89,6 +90,8 @@ def test_a_file_that_is_cut_anywhere_gives_its_whole_messages(tmp_path, caplog, 
             for number, raw in enumerate(raws):
                 writer.write_raw(Topic("/front", IMAGE), number, raw)
         file = tmp_path / "bag/bag.db3"
+        with closing(sqlite3.connect(file)) as database:
+            database.executescript("PRAGMA page_size = 4096; VACUUM")  # as rosbag2 has it
     else:
         options = {"compression": mcap.writer.CompressionType[form if form.isupper() else "NONE"]}
         options |= {"use_chunking": form != "unchunked", "chunk_size": 10**6 if form == "one chunk" else 9000}
@@ -112,7 +115,7 @@ from usp_ros.data.bag_writer import header, image_message, open_writer
 with open_writer(pathlib.Path("bag"), "mcap") as bag:
     for number in range(9):
         bag.write("/front", number, image_message(header(number), numpy.full((500, 500, 3), number, "uint8")))
-    os.kill(os.getpid(), 9)
+    bag._later(os.kill, os.getpid(), 9)  # on the writing thread, after those
 """
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path)
     assert first_pixels(tmp_path / "bag") == list(range(8))

@@ -31,7 +31,7 @@ pytestmark = pytest.mark.ros
 
 @pytest.fixture(scope="module")
 def node(tool, tmp_path_factory):
-    with RunningNode(tool, tmp_path_factory.mktemp("node"), **{"camera.topic": None}) as running:
+    with RunningNode(tool, tmp_path_factory.mktemp("node"), engine="auto", **{"camera.topic": None}) as running:
         yield running
 
 
@@ -186,4 +186,4 @@ def test_the_demo_leaves_a_video_and_a_gain(tool, tmp_path):
         json.loads((tmp_path / f"{name}.json").read_text())["mean_miou"] for name in ("frozen", "adapted")
     )
     assert adapted > frozen + 10
-    assert cv2.VideoCapture(str(tmp_path / "demo.mp4")).get(cv2.CAP_PROP_FRAME_COUNT) == 40
+    assert cv2.VideoCapture(str(tmp_path / "demo.mp4")).get(cv2.CAP_PROP_FRAME_COUNT) == 54 and "ERROR" not in out

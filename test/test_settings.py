@@ -106,6 +106,15 @@ def test_nav2_lists_every_class_once():
     layer = yaml.safe_load((ROOT / "config/nav2.yaml").read_text())["local_costmap"]["local_costmap"]["ros__parameters"]
     source = layer["semantic_segmentation_layer"]["camera"]
     assert sorted(name for kind in source["class_types"] for name in source[kind]["classes"]) == sorted(CITYSCAPES)
+    costs = {name: source[kind]["max_cost"] for kind in source["class_types"] for name in source[kind]["classes"]}
+    assert costs["traffic light"] == costs["traffic sign"] == costs["vegetation"] == costs["sky"] == 0
+    assert costs["person"] == costs["pole"] == 254 and source["use_cost_selection"]
+
+
+def test_the_version_is_the_packages(usp):
+    version = usp("--version").split()[1]
+    assert f'version = "{version}"' in (ROOT / "pyproject.toml").read_text()
+    assert f"<version>{version}<" in (ROOT / "package.xml").read_text()
 
 
 def test_the_reference_is_up_to_date():

@@ -61,7 +61,7 @@ class AdaptiveSegmenter:
     @property
     def labels(self) -> list[str]:
         """The classes' names, by id."""
-        return self._adapter.network.checkpoint.labels
+        return self._adapter.labels
 
     def __call__(self, rgb: np.ndarray | Image.Image, camera: str = "camera") -> Result:
         """Segment a PIL image or a (height, width, 3) array of RGB bytes, and then learn from it."""

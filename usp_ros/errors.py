@@ -8,6 +8,9 @@ _NO_MEMORY = re.compile(
 )
 
 
+LAUNCHED = "USP_ROS_LAUNCHED"  # an environment variable that our launch files set
+
+
 def out_of_memory(error: BaseException) -> bool:
     return isinstance(error, MemoryError) or bool(_NO_MEMORY.search(str(error)))
 
@@ -30,6 +33,10 @@ class ModelError(UspError):
 
 class DataError(UspError):
     """A dataset, bag or result file that cannot be read or written."""
+
+
+class NoDatasetError(DataError):
+    """A folder that is no recording, though it may hold some."""
 
 
 class FrameError(DataError):

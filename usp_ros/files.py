@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -24,6 +25,10 @@ def staged(path: Path, *, replace: bool = False) -> Iterator[Path]:
             with draft.open("rb") as file:
                 os.fsync(file.fileno())
         draft.replace(path)
+
+
+def file_stem(name: str) -> str:
+    return re.sub(r"[^\w.+-]+", "-", name).strip("-.") or "unnamed"
 
 
 def write_json(path: Path, content: Any) -> None:

@@ -26,6 +26,7 @@ class NodeSettings:
     )
     save_period: float = setting(0.0, "Seconds between automatic saves; 0 is never.", limits=(0, 86_400), live=True)
     resume: bool = setting(False, "Load the saved state when configuring.")
+    replayed: bool = setting(False, "The frames come from a bag, so a silent camera is no error. bag:= sets it.")
     record: str = setting("", "A folder in which each activation records its inputs and outputs as an MCAP bag.")
 
 

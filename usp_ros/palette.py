@@ -27,6 +27,7 @@ CITYSCAPES = {
     "motorcycle": (0, 0, 230),
     "bicycle": (119, 11, 32),
 }
+_MERGED = {"drivable": CITYSCAPES["road"], "vehicle": CITYSCAPES["car"], "other": CITYSCAPES["building"]}
 
 
 def palette(labels: Sequence[str]) -> np.ndarray:
@@ -35,6 +36,8 @@ def palette(labels: Sequence[str]) -> np.ndarray:
     for index, name in enumerate(labels):
         spread = [round(255 * part) for part in colorsys.hsv_to_rgb(index * 0.618 % 1, 0.75, 0.95 - index % 3 * 0.2)]
         colours[index] = CITYSCAPES.get(name.lower(), spread)
+        if (merged := _MERGED.get(name.lower())) and merged not in map(CITYSCAPES.get, map(str.lower, labels)):
+            colours[index] = merged
     return colours
 
 

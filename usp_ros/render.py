@@ -12,7 +12,7 @@ from usp_ros.model.device import download, upload
 from usp_ros.model.masks import resize
 from usp_ros.palette import palette
 
-PICTURES = ("confidence", "entropy", "overlay", "entropy_color", "prompt", "adapted_overlay")
+PICTURES = ("confidence", "entropy", "overlay", "entropy_color", "prompt", "adapted_overlay", "adapted_mask", "image")
 
 
 class Painter:
@@ -22,7 +22,7 @@ class Painter:
         self._half_colours = torch.from_numpy(palette(labels) // 2).to(device)
 
     def paint(self, prediction: Prediction, names: Iterable[str]) -> dict[str, np.ndarray]:
-        """Those of `names` that the prediction has: `adapted_overlay` exists only in shadow mode."""
+        """Those of `names` that the prediction has: the adapted ones exist only in shadow mode."""
         pictures = {name: getattr(self, f"_{name}")(prediction) for name in names}
         return download({name: picture.contiguous() for name, picture in pictures.items() if picture is not None})
 
@@ -30,16 +30,26 @@ class Painter:
         sure = prediction.logits.softmax(1).amax(1, keepdim=True)
         # A model is sure of a road even where the picture is black.
         seen = upload(prediction.look.seen, sure.device)[None, None].float()
-        return _bytes(_full(sure * resize(seen, sure.shape[2:]), prediction)[..., 0]) * (prediction.device_mask != 255)
+        levels = _full(_bytes(sure * resize(seen, sure.shape[2:])), prediction)[..., 0]
+        return levels.mul_(prediction.device_mask != 255)
 
     def _entropy(self, prediction: Prediction) -> Tensor:
-        return _full(prediction.entropy, prediction)[..., 0].clamp(0, 1)
+        return _full(prediction.entropy, prediction)[..., 0].clamp_(0, 1)
 
     def _entropy_color(self, prediction: Prediction) -> Tensor:
-        return _look_up(self._heat, _bytes(self._entropy(prediction)))
+        return _look_up(self._heat, _full(_bytes(prediction.entropy), prediction)[..., 0])
 
     def _overlay(self, prediction: Prediction) -> Tensor:
         return _look_up(self._half_colours, prediction.device_mask).add_(prediction.frame >> 1)
+
+    def _mask(self, prediction: Prediction) -> Tensor:
+        return prediction.device_mask
+
+    def _image(self, prediction: Prediction) -> Tensor:
+        return prediction.frame
+
+    def _adapted_mask(self, prediction: Prediction) -> Tensor | None:
+        return prediction.shadow.device_mask if prediction.shadow else None
 
     def _adapted_overlay(self, prediction: Prediction) -> Tensor | None:
         return self._overlay(prediction.shadow) if prediction.shadow else None
@@ -47,16 +57,24 @@ class Painter:
     def _prompt(self, prediction: Prediction) -> Tensor:
         """Mid-grey is no change. The scale is fixed, so that a weak prompt looks weak."""
         change = (prediction.shadow or prediction).prompt
-        return _bytes(_full(0.5 + 0.5 * (change / 2).tanh(), prediction))
+        return _full(_bytes(0.5 + 0.5 * (change / 2).tanh()), prediction)
 
 
+# On a CPU, OpenCV does these two several times as fast as torch.
 def _full(maps: Tensor, prediction: Prediction) -> Tensor:
-    return resize(maps, prediction.mask.shape)[0].permute(1, 2, 0)
+    """(height, width, channel), of the maps' own type."""
+    height, width = prediction.mask.shape
+    if maps.is_cpu:
+        return torch.from_numpy(cv2.resize(maps[0].permute(1, 2, 0).numpy(), (width, height))).view(height, width, -1)
+    large = resize(maps.float().clone(), (height, width))[0].permute(1, 2, 0)
+    return large if maps.is_floating_point() else large.round_().to(maps.dtype)
+
+
+def _look_up(table: Tensor, indices: Tensor) -> Tensor:
+    if indices.is_cpu:
+        return torch.from_numpy(cv2.applyColorMap(indices.numpy(), table.numpy()[:, None]))
+    return table.index_select(0, indices.flatten().int()).view(*indices.shape, 3)
 
 
 def _bytes(values: Tensor) -> Tensor:
     return (255 * values).round_().to(torch.uint8)
-
-
-def _look_up(table: Tensor, indices: Tensor) -> Tensor:
-    return table.index_select(0, indices.flatten().int()).view(*indices.shape, 3)

@@ -51,6 +51,11 @@ class Settings:
         choices=("adapt", "frozen", "shadow"),
         live=True,
     )
+    class_map: tuple[str, ...] = setting(
+        ("none",),
+        "Merges and renames the published classes, as in [drivable=road, vehicle=car+truck+bus, other=*].",
+        pattern=(r"none|[^=]*[^=\s][^=]*=[^=]+", "none, NAME=CLASS+CLASS"),
+    )
     seed: int = setting(0, "Seeds every random draw.", limits=(0, 999_999))
     learn_every: int = setting(1, "Learn from at most one frame in this many.", limits=(1, 100_000), live=True)
     guard: bool = setting(

@@ -22,6 +22,7 @@ from usp_ros.adapt.method import Method
 from usp_ros.adapt.methods import METHODS
 from usp_ros.adapt.prediction import Prediction, Sample
 from usp_ros.adapt.predictor import Predictor
+from usp_ros.class_map import ClassMap
 from usp_ros.errors import SettingError, UspError
 from usp_ros.model.checkpoint import load_checkpoint
 from usp_ros.model.graphs import Graphs
@@ -44,6 +45,20 @@ class Decision:
     rests: bool = False  # or had learning not settled, on hardware that cannot keep up
 
 
+@dataclass
+class Dropout:
+    """What prompt dropout did. It acts only on values above its threshold."""
+
+    steps: int = 0
+    fired: int = 0  # of those steps
+    strongest: float = 0.0  # prompt value
+
+    def note(self, outcome: Outcome) -> None:
+        if outcome.strongest is not None:
+            self.steps, self.fired = self.steps + 1, self.fired + bool(outcome.dropped)
+            self.strongest = max(self.strongest, outcome.strongest)
+
+
 def load_network(settings: Settings) -> Network:
     return Network(load_checkpoint(settings.model), settings.device, settings.precision, settings.engine)
 
@@ -63,11 +78,14 @@ class Adapter:
             raise SettingError(f"the ignore mask of {name} hides every pixel; it marks only those to leave out")
         self.network, self._chosen = network, settings
         self.cameras = {name: Camera(network.device, ignore.get(name)) for name in cameras}
+        self.class_map = ClassMap(network.checkpoint.labels, settings.class_map)
+        self.labels = self.class_map.names  # of the published classes
         self.revision = 0
         self._restored = dict.fromkeys(cameras, 0)  # the revision of each one's last reset, rollback or load
         self._doubted: dict[str, int] = {}  # by camera, the revision that a rollback made
         self.loss, self.shifts = 0.0, dict.fromkeys(cameras, 0.0)
         self.counts: Counter[str] = Counter()
+        self.dropout = Dropout()  # for the caller to read and replace
         self.events: deque[Event] = deque(maxlen=64)  # for the caller to take
         self.install(*self.build(None))
 
@@ -79,7 +97,7 @@ class Adapter:
 
     def install(self, method: Method, its_guards: dict[str, Guard]) -> None:
         self.method, self.trainer, self.guards = method, method.trainer, its_guards
-        self.predictor = Predictor(method, self.cameras)
+        self.predictor = Predictor(method, self.cameras, self.class_map)
         self.graphs = Graphs("learning", self.network.capture if method.capturable else None, self.trainer.tensors)
 
     @property
@@ -181,6 +199,7 @@ class Adapter:
         guard.passed()
         self.loss, self.shifts[camera] = outcome.loss, outcome.shift
         self.cameras[camera].settling.note_step(outcome.loss, outcome.shift, outcome.new_weather)
+        self.dropout.note(outcome)
         self.revision += 1
         if guard.set_pace(outcome):
             rate = guard.rates()[0]

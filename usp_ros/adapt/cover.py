@@ -2,6 +2,7 @@
 
 import zlib
 from dataclasses import dataclass
+from functools import reduce
 from typing import NamedTuple
 
 import cv2
@@ -125,7 +126,10 @@ def _band(rows: np.ndarray, known: Band) -> Band:
     colour = np.median(samples[0], axis=0).astype(np.float32)
     if len(rows) < 16 or (np.abs(samples[0] - colour).max(1) <= 2).mean() < 0.6:
         return Band()
-    gaps = np.abs(samples - colour).max(2)
+    for depth in (32, 256, len(samples)):  # most flat sides end within a few rows
+        gaps = reduce(np.maximum, (np.abs(samples[:depth, :, n] - level) for n, level in enumerate(colour)))
+        if ((gaps[:-8] <= _FLAT).mean(1) < 0.98).any():
+            break
     # As drawn, and as compression leaves it, with ripples up to a block's width before the step.
     for ripple, step, slack in ((0, 2, 1), (_FLAT, _STEP, 8)):
         flat = int(np.argmax((gaps <= ripple).mean(1) < 0.98))

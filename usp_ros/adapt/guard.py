@@ -25,6 +25,8 @@ class Outcome:
     stride: float = 0.0  # how far it would have moved the output, unbounded
     shift: float = 0.0
     new_weather: bool = False
+    dropped: float = 0.0  # prompt values, by dropout
+    strongest: float | None = None  # prompt value, if there is dropout
 
 
 @dataclass

@@ -41,6 +41,10 @@ class Method(ABC):
     def learn(self, sample: Sample, pause: Pause) -> Step:
         """Take one step. If `pause` raises, leave no half of a step behind."""
 
+    def adapted(self, sample: Sample) -> Segmenter:
+        """The network that served the sample, without its prompt."""
+        return self.trainer.served[0].segmenter
+
     def segment(self, segmenter: Segmenter, images: Tensor) -> Tensor:
         return self.network.logits(segmenter, self.network.normalise(images))
 

@@ -27,6 +27,8 @@ class Step(NamedTuple):
     stride: Tensor | None = None  # how far it would have moved the output, unbounded
     shift: Tensor | None = None  # of its weather
     new_weather: Tensor | None = None
+    dropped: Tensor | None = None  # prompt values, by dropout
+    strongest: Tensor | None = None  # of the prompt's values
 
 
 class Segmented(NamedTuple):
@@ -61,15 +63,12 @@ class Prediction:
     network_seconds: float
     frame: Tensor
     device_mask: Tensor
+    logits: Tensor  # of the published classes
     entropy: Tensor
     prompt: Tensor
     sample: Sample
     finite: bool = True  # false if the adapted model's output was not, so that the source's stands in
     shadow: "Prediction | None" = None  # in shadow mode, the adapted model's
-
-    @property
-    def logits(self) -> Tensor:
-        return self.sample.logits
 
     @property
     def revision(self) -> int:

@@ -15,6 +15,7 @@ from usp_ros.adapt.look import Fault, Look, inspect
 from usp_ros.adapt.method import Method
 from usp_ros.adapt.methods.source import Source
 from usp_ros.adapt.prediction import Prediction, Sample, Shot
+from usp_ros.class_map import ClassMap
 from usp_ros.errors import FrameError
 from usp_ros.model.device import download, input_size, network_input, stopwatch, upload
 from usp_ros.model.graphs import Graphs
@@ -32,9 +33,11 @@ class _Input:
 
 
 class Predictor:
-    def __init__(self, method: Method, cameras: Mapping[str, Camera]) -> None:
+    def __init__(self, method: Method, cameras: Mapping[str, Camera], class_map: ClassMap) -> None:
         self._method, self._cameras, self._network = method, cameras, method.network
         self._source = Source(method.network, method.settings, method.cameras)
+        members = F.one_hot(torch.tensor(class_map.ids), len(class_map.names)).T.float()
+        self._merging = members.to(self._network.device)[..., None, None] if class_map else None
         capturable = method.predict_capturable and self._network.engine == "torch"
         self.graphs = Graphs("predict", self._network.capture if capturable else None)
 
@@ -74,7 +77,10 @@ class Predictor:
         seconds = elapsed()
 
         covered, valid = camera.masks(item.uncovered.filling, image.shape[2:])
-        mask = full_mask(logits, *size) if method else item.frame.new_full(size, 255)
+        published = (
+            logits if self._merging is None else F.conv2d(logits.softmax(1), self._merging).clamp_min(1e-30).log()
+        )
+        mask = full_mask(published, *size) if method else item.frame.new_full(size, 255)
         mask, entropies = mask if covered is None else mask.masked_fill_(covered, 255), entropy(logits)
         host = download({"mask": mask, "entropy": entropies.mean()})
         return Prediction(
@@ -86,6 +92,7 @@ class Predictor:
             network_seconds=seconds(),
             frame=item.frame,
             device_mask=mask,
+            logits=published,
             entropy=entropies,
             prompt=prompt,
             sample=Sample(item.camera, image, logits, hint, self._teaching(item.look, valid), look, item.revision),

@@ -5,6 +5,7 @@ within a few frames, and cannot paint an object into the scene.
 """
 
 from collections.abc import Callable
+from functools import cache, partial
 
 import torch
 import torch.nn.functional as F
@@ -30,9 +31,8 @@ class TonePrompt:
         rows = torch.linspace(-0.6, 0.6, entropy.shape[2], device=image.device)[:, None]
         constant, by_entropy, by_row = weights["strengths"].T[..., None, None]
         strengths = (constant + by_entropy * entropy / 2 + by_row * rows).split(1, dim=1)
-        despeckle, sharpen, dehaze, saturate, lift, expose, denoise, clarify = (
-            _enlarge(s, image) for s in strengths[:8]
-        )
+        enlarge = _Enlarger(image)
+        despeckle, sharpen, dehaze, saturate, lift, expose, denoise, clarify = map(enlarge, strengths[:8])
 
         # Filters run on bytes, a quarter of the memory. An opening removes what is bright and thin: rain and snow.
         pixels = (255 * image).round_().short().byte()  # torch is slow from floats straight to bytes
@@ -40,12 +40,12 @@ class TonePrompt:
         blur = _filter(opened.short(), torch.add).sub_(opened, alpha=36)
         x = image.addcmul(despeckle, pixels - opened, value=-1 / 255).addcmul_(sharpen, blur, value=-2 / 36 / 255)
         x = x.addcmul_(denoise, _filter(pixels.short(), torch.add).sub_(pixels, alpha=36), value=1 / 36 / 255)
-        veil = (dehaze * _veil(pixels)).clamp(max=0.85)
+        veil = (dehaze * enlarge(_veil(pixels))).clamp(max=0.85)
         x = x.sub_(veil).div_(1 - veil)
         gain, offset = _balance(x.detach(), *strengths[8:])
-        x = x.addcmul(x, _enlarge(gain - 1, image)).sub_(_enlarge(offset, image))
+        x = x.addcmul(x, enlarge(gain - 1)).sub_(enlarge(offset))
         grey = x.mean(1, keepdim=True)
-        x = x.lerp(grey, -saturate).addcmul_(clarify, grey - _enlarge(_surroundings(grey.detach()), image), value=0.5)
+        x = x.lerp(grey, -saturate).addcmul_(clarify, grey - enlarge(_surroundings(grey.detach())), value=0.5)
         x = x.addcmul(lift, x.addcmul(x, x, value=-1)).mul_((expose / 2).exp())
         return x.clamp_(0, 1).sub_(image).div_(self._std)
 
@@ -68,9 +68,15 @@ def _surroundings(maps: Tensor) -> Tensor:
     return F.avg_pool2d(coarse, 3, 1, 1, count_include_pad=False)
 
 
-def _enlarge(maps: Tensor, image: Tensor) -> Tensor:
-    down, across = (stretching(*sides, maps) for sides in zip(maps.shape[2:], image.shape[2:], strict=True))
-    return down @ maps @ across.T
+class _Enlarger:
+    """Bilinear, to the image's size."""
+
+    def __init__(self, image: Tensor) -> None:
+        self._size, self._stretching = image.shape[2:], cache(partial(stretching, like=image))
+
+    def __call__(self, maps: Tensor) -> Tensor:
+        down, across = map(self._stretching, map(int, maps.shape[2:]), map(int, self._size))
+        return down @ (maps @ across.T)
 
 
 def _filter(image: Tensor, combine: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
@@ -90,7 +96,7 @@ def _veil(pixels: Tensor) -> Tensor:
     red, green, blue = pixels.split(1, dim=1)
     darkest = _least(_least(red.minimum(green).minimum(blue).float(), 30).transpose(2, 3), 40).transpose(2, 3)
     darkest = F.max_pool2d(-darkest, (9, 31), 1, (4, 15)) / -255
-    return _enlarge(F.avg_pool2d(darkest, 3, 1, 1, count_include_pad=False), pixels)
+    return F.avg_pool2d(darkest, 3, 1, 1, count_include_pad=False)
 
 
 def _least(maps: Tensor, count: int) -> Tensor:

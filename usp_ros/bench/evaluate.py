@@ -1,58 +1,58 @@
 """Scoring a method on a dataset: each frame is scored before it is learned from."""
 
-import base64
 import hashlib
 import json
 import logging
 import time
+from collections.abc import Sequence
 from dataclasses import asdict
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-import cv2
 from tqdm import tqdm
 
 from usp_ros.adapt import state
-from usp_ros.adapt.adapter import Adapter
+from usp_ros.adapt.adapter import Adapter, Dropout
 from usp_ros.adapt.events import Kind
-from usp_ros.adapt.prediction import Prediction
 from usp_ros.bench.experiment import Protocol
+from usp_ros.bench.figures import strip, teacher_views
 from usp_ros.bench.metrics import Confusion, mean_miou, percentiles
 from usp_ros.bench.published import published
 from usp_ros.bench.results import VERSION, Result, read_result
+from usp_ros.class_map import ClassMap
 from usp_ros.data.classes import Matching, match
-from usp_ros.data.drive import Dataset, Drive, Frame
-from usp_ros.data.images import encode_file
+from usp_ros.data.drive import Dataset, Drive
+from usp_ros.data.sources import open_dataset
 from usp_ros.errors import DataError
 from usp_ros.files import write_json
+from usp_ros.model.checkpoint import load_checkpoint
 from usp_ros.model.device import hardware
 from usp_ros.model.network import Network
-from usp_ros.palette import palette
-from usp_ros.render import Painter
 from usp_ros.settings import Settings
 
 _log = logging.getLogger(__name__)
 _WINDOW = 20  # frames behind each point of the timeline
-_STRIP_WIDTH = 320
 _SCORED_CODE = [Path(__file__).parents[1] / folder for folder in ("adapt", "bench", "data", "model")]
 
 
 def check_data(dataset: Dataset) -> None:
     for drive in tqdm(dataset.drives, "checking files", disable=None, leave=False):
-        if not drive.labelled:
+        drive.verify()
+        if not any(each.labelled for each in dataset.drives):
             raise DataError(
                 f"'{drive.condition}' has no labels to score against. They belong in gt/ (ACDC), gtFine/ (Cityscapes) "
                 "or labels/ (a folder); for a bag, name --label-topic. `usp process` needs none."
             )
-        drive.verify()
 
 
 def evaluate(
     network: Network, settings: Settings, dataset: Dataset, protocol: Protocol, name: str, path: Path | None = None
 ) -> Result:
     """With a `path`, the result goes there, and a run that was killed goes on after its last finished condition."""
-    matching = match(network.checkpoint.labels, dataset.classes, network.checkpoint.reduces_labels)
+    matching = match(
+        ClassMap(network.checkpoint.labels, settings.class_map), dataset.classes, network.checkpoint.reduces_labels
+    )
     identity = {
         "classes": [network.checkpoint.labels, dataset.classes, network.checkpoint.reduces_labels],
         "settings": asdict(settings),
@@ -66,7 +66,7 @@ def evaluate(
             "drives": [(drive.condition, drive.count, drive.fingerprint) for drive in dataset.drives],
         },
     }
-    identity, code = json.loads(json.dumps(identity)), _code_digest()
+    identity, code = json.loads(json.dumps(identity)), code_digest()
     finished = read_result(path) if path and path.exists() else {}
     if finished.get("run") == identity and finished.get("code") == code:
         _log.info("%s is finished already; remove it to run again", path)
@@ -106,8 +106,17 @@ def evaluate(
     return result
 
 
+def evaluate_files(
+    data: Path, options: dict[str, Any], conditions: Sequence[str], settings: Settings, *run: Any
+) -> Result:
+    """From arguments that another process can be sent. `run` is `evaluate`'s protocol, name and path."""
+    network = Network(load_checkpoint(settings.model), settings.device, settings.precision, settings.engine)
+    with open_dataset(data, **options) as dataset:
+        return evaluate(network, settings, dataset.select(conditions), *run)
+
+
 @cache
-def _code_digest() -> str:
+def code_digest() -> str:
     """Not the version: whoever edits a method and runs the command again must get the new scores."""
     files = sorted(file for folder in _SCORED_CODE for file in folder.rglob("*.py") if file.is_file())
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
@@ -128,18 +137,23 @@ def _resume(adapter: Adapter, progress: Path, identity: dict[str, Any], code: st
 
 def _score_drive(adapter: Adapter, drive: Drive, matching: Matching, bar: tqdm, with_strip: bool) -> dict[str, Any]:
     total, before = Confusion(matching), adapter.counts.copy()
-    window, timeline, strip = Confusion(matching), [], None
+    window, timeline, adapter.dropout = Confusion(matching), [], Dropout()
+    pictures: dict[str, Any] = {"strip": None}
     predict_seconds, frame_seconds, learned = [], [], 0
     for index, frame in enumerate(drive.frames()):
         started = time.perf_counter()
         (prediction,) = adapter.predict({"camera": frame.image})
         predict_seconds.append(time.perf_counter() - started)
+        if with_strip and frame.label is not None and total.frames + window.frames == drive.labelled * 2 // 3:
+            pictures = {
+                "strip": strip(adapter, frame, prediction, matching),
+                "views": teacher_views(adapter, prediction),
+            }
+        started = time.perf_counter()
         learned += adapter.follow_up(prediction).sample is not None
-        frame_seconds.append(time.perf_counter() - started)
+        frame_seconds.append(predict_seconds[-1] + time.perf_counter() - started)
         if frame.label is not None:
             window.add(prediction.mask, frame.label, frame.name)
-            if with_strip and strip is None and index >= drive.count * 2 // 3:
-                strip = _strip(adapter, frame, prediction, matching)
         if window.frames and (window.frames == _WINDOW or index == drive.count - 1):
             timeline.append((index + 1, window.scores()["miou"]))
             total.merge(window)
@@ -155,23 +169,6 @@ def _score_drive(adapter: Adapter, drive: Drive, matching: Matching, bar: tqdm, 
         "predict": percentiles(predict_seconds),
         "whole_frame": percentiles(frame_seconds),
         "timeline": timeline,
-        "strip": strip,
+        "dropout": asdict(adapter.dropout) if adapter.dropout.steps else None,
+        **pictures,
     }
-
-
-def _strip(adapter: Adapter, frame: Frame, prediction: Prediction, matching: Matching) -> dict[str, str]:
-    """Small JPEG pictures of one frame, in base64."""
-    labels = adapter.network.checkpoint.labels
-    (frozen,) = adapter.predict({"camera": frame.image}, source_only=True)
-    painted = Painter(labels, adapter.network.device).paint(prediction, ["entropy_color", "prompt"])
-    pictures = {
-        "frame": frame.image,
-        "label": palette(matching.classes)[matching.of_label[frame.label]],
-        "frozen mask": palette(labels)[frozen.mask],
-        "adapted mask": palette(labels)[prediction.mask],
-        "entropy": painted["entropy_color"],
-        "prompt": painted["prompt"],
-    }
-    size = (_STRIP_WIDTH, max(1, _STRIP_WIDTH * frame.image.shape[0] // frame.image.shape[1]))
-    small = {name: cv2.resize(picture, size, interpolation=cv2.INTER_AREA) for name, picture in pictures.items()}
-    return {name: base64.b64encode(encode_file(picture, ".jpg").data).decode() for name, picture in small.items()}

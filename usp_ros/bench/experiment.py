@@ -1,6 +1,5 @@
 """Experiment files: several named runs on the same data."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +9,7 @@ import yaml
 
 from usp_ros.declare import Rule, accept_all, refuse_unknown
 from usp_ros.errors import SettingError
+from usp_ros.files import file_stem
 from usp_ros.settings import EVERY_RULE, Settings, method_of, used_by
 
 _OPTIONS = {
@@ -48,6 +48,18 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
+def find_experiment(name: Path) -> Path:
+    """A file, or the name of one that comes with the package."""
+    installed = (parent / "share" / "usp_ros" for parent in Path(__file__).parents)
+    roots = [root / "config" for root in (Path(__file__).parents[2], *installed) if (root / "config/checks").is_dir()]
+    shipped = {file.stem: file for root in roots[:1] for file in sorted(root.glob("*/*.yaml"))}
+    if name.is_file():
+        return name
+    if name.parent.name not in ("", "experiments", "checks") or name.stem not in shipped:
+        raise SettingError(f"there is no file {name}. The experiments that come with usp_ros are: {', '.join(shipped)}")
+    return shipped[name.stem]
+
+
 def load_experiment(path: Path, chosen: Mapping[str, Any]) -> Experiment:
     """`chosen` comes from the command line: it replaces the file's common settings, but not a run's own."""
     try:
@@ -78,7 +90,7 @@ def _run(common: Mapping[str, Any], own: Mapping[str, Any]) -> Settings:
 
 
 def file_name(run: str) -> str:
-    return re.sub(r"[^\w.+-]+", "-", run.lower()).strip("-.") + ".json"
+    return f"{file_stem(run.lower())}.json"
 
 
 def _mapping(value: Any, what: str) -> dict[Any, Any]:

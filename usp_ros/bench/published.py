@@ -49,7 +49,11 @@ _FOGGY = {"source": 69.2, "tent": 69.3, "cotta": 72.1, "dept": 71.9, "vdp": 71.8
 
 def published(settings: Settings, dataset: Dataset, rounds: int, reset_between: bool) -> list[float | None]:
     """The paper's figure for each round and condition of the run, where data, model and settings are the paper's."""
-    plan = [(drive.condition, drive.count) for _ in range(rounds) for drive in dataset.drives]
+    plan = [
+        (drive.condition, drive.count * (drive.labelled == drive.count))
+        for _ in range(rounds)
+        for drive in dataset.drives
+    ]
     settings = replace(settings, device="auto", precision="auto", engine="auto", seed=0)
     plain = settings == Settings(**_PAPER | {"method": settings.method})
     whole = [(condition, 400) for condition in _ACDC]

@@ -1,15 +1,17 @@
 """One self-contained HTML page from result files."""
 
 import io
-from collections.abc import Sequence
-from pathlib import Path
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import jinja2
 from markupsafe import Markup
 from matplotlib import colormaps, rc_context
 from matplotlib.figure import Figure
 
-from usp_ros.bench.results import Result, figure, grouped
+from usp_ros.bench.pages import template
+from usp_ros.bench.results import Result, dropout, grouped
 from usp_ros.errors import DataError
 
 _MARKERS = "os^Dv"
@@ -18,8 +20,6 @@ _STYLE = {"text.parse_math": False, "svg.fonttype": "none", "axes.spines.top": F
 
 
 def render(results: Sequence[Result]) -> str:
-    pages = jinja2.Environment(loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True)
-    pages.filters["figure"] = figure
     try:
         with rc_context(_STYLE):  # type: ignore[arg-type]
             groups = [
@@ -29,13 +29,40 @@ def render(results: Sequence[Result]) -> str:
                     "classes": list(
                         dict.fromkeys(c for run in runs for row in run["results"] for c in row["class_iou"])
                     ),
-                    "charts": [chart for chart in (_over_time(runs), _against_latency(runs)) if chart],
+                    "charts": [chart for chart in (*_sweeps(runs), _over_time(runs), _against_latency(runs)) if chart],
                 }
                 for names, runs in grouped(results).items()
             ]
-        return pages.get_template("report.html.jinja").render(groups=groups)
+        return template("report.html.jinja").render(groups=groups, best=_best, dropout=dropout)
     except (KeyError, TypeError, ValueError, jinja2.UndefinedError) as error:
         raise DataError(f"a result file is damaged: {error!r}") from error
+
+
+def window_middles(timeline: Sequence[Sequence[Any]]) -> list[tuple[float, Any]]:
+    """A result has each window's end, which for the last one is the next condition's start."""
+    starts = [0, *(end for end, _ in timeline)]
+    return [((start + end) / 2, miou) for start, (end, miou) in zip(starts, timeline, strict=False)]
+
+
+def _best(runs: Sequence[Result], place: int, name: str) -> float:
+    return max(run["results"][place]["class_iou"].get(name) or 0 for run in runs)
+
+
+def _sweeps(runs: Sequence[Result]) -> Iterator[Markup]:
+    """The paper's Figures 6 and 7: one chart for each three or more runs that differ only in one number."""
+    series: dict[tuple[str, str], dict[float, float]] = defaultdict(dict)
+    for run in (run for run in runs if run.get("run") and run["mean_miou"] is not None):
+        settings = run["run"]["settings"]
+        for name in (name for name, value in settings.items() if type(value) in (int, float)):
+            series[name, repr(sorted((settings | {name: None}).items()))][settings[name]] = run["mean_miou"]
+    for (name, _), scores in series.items():
+        if len(scores) >= 3:
+            chart = Figure((10, 3), layout="constrained")
+            axes, middle = chart.subplots(), sum(scores.values()) / len(scores)
+            axes.plot(*zip(*sorted(scores.items()), strict=True), marker="o")
+            axes.update_datalim([(min(scores), middle - 0.5), (min(scores), middle + 0.5)])  # so that noise looks flat
+            axes.set(xlabel=name, ylabel="mean mIoU", xticks=sorted(scores))
+            yield _svg(chart, [], f"mIoU against {name}")
 
 
 def _over_time(runs: Sequence[Result]) -> Markup | None:
@@ -46,7 +73,7 @@ def _over_time(runs: Sequence[Result]) -> Markup | None:
     for index, run in enumerate(runs):
         start, points = 0, []
         for row in run["results"]:
-            points += [(start + frame, miou) for frame, miou in row["timeline"]]
+            points += [(start + frame, miou) for frame, miou in window_middles(row["timeline"])]
             if index == 0:
                 axes.axvline(start, color="0.85", zorder=0)
                 axes.text(start, 1, f" {row['condition']}", transform=axes.get_xaxis_transform(), va="bottom", size=8)
@@ -75,7 +102,8 @@ def _look(index: int) -> dict:
 
 def _svg(chart: Figure, runs: Sequence[Result], title: str) -> Markup:
     lines = [line for line in chart.axes[0].lines if line.get_gid() == "run"]
-    chart.legend(lines, [str(run["name"]) for run in runs], loc="outside right upper", frameon=False)
+    if runs:
+        chart.legend(lines, [str(run["name"]) for run in runs], loc="outside right upper", frameon=False)
     chart.suptitle(title, x=0.01, ha="left", weight="bold")
     text = io.StringIO()
     chart.savefig(text, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))

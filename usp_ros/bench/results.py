@@ -43,7 +43,16 @@ def summary(result: Result) -> str:
         for row in result["results"]
     ]
     heading, mean = ["round", "condition", "frames", "mIoU", "mAcc"], ["", "mean", "", figure(result["mean_miou"]), ""]
-    return table([heading, *rows, mean])
+    return table([heading, *rows, mean]) + (f"\n{note}" if (note := dropout(result)) else "")
+
+
+def dropout(result: Result) -> str:
+    """Whether `prompt_keep` and `prompt_threshold` had any effect."""
+    if not (rows := [row["dropout"] for row in result["results"] if row.get("dropout")]):
+        return ""
+    fired, steps = (sum(row[name] for row in rows) for name in ("fired", "steps"))
+    strongest = max(row["strongest"] for row in rows)
+    return f"Prompt dropout fired in {fired} of {steps} steps; the strongest prompt value was {strongest:.2f}."
 
 
 def columns(result: Result) -> tuple[str, ...]:

@@ -8,12 +8,13 @@ import numpy as np
 
 from usp_ros.bench.metrics import Confusion, mean_miou, percentiles
 from usp_ros.bench.results import VERSION, Result
+from usp_ros.class_map import ClassMap
 from usp_ros.data.bag_reader import Bag
 from usp_ros.data.bag_writer import stamp_of
 from usp_ros.data.classes import Matching, match
 from usp_ros.data.decode import decode_mask
 from usp_ros.data.drive import IGNORE
-from usp_ros.data.message_types import LABELS
+from usp_ros.data.message_types import LABELS, STATUS
 from usp_ros.errors import DataError
 
 _log = logging.getLogger(__name__)
@@ -28,11 +29,13 @@ def score(bag: Bag, camera: str, recording: Bag, mask_topic: str, paced: bool, r
     """Match masks to labels by stamp. If the masks were made at the recorded pace, add what a vehicle had."""
     check_labelled(bag)
     mask_topic = recording.image_topic(mask_topic)
-    classes, status = (_nearest(recording, kind, mask_topic) for kind in (LABELS, "usp_ros/msg/FrameStatus"))
+    classes, status = (_nearest(recording, kind, mask_topic) for kind in (LABELS, STATUS))
     if not classes:
         _log.warning("nothing names the classes of %s; taking its ids to be those of the labels", mask_topic)
     numbered = [f"class {number}" for number in range(IGNORE)]
-    matching = match(list(classes.names) if classes else bag.classes or numbered, bag.classes, reduce_labels)
+    names = list(classes.names) if classes else bag.classes or numbered
+    merged = recording.first(f"{mask_topic.rsplit('/', 2)[0]}/class_map")
+    matching = match(ClassMap.from_json(merged.data) if merged else names, bag.classes, reduce_labels)
     matched = [Confusion(matching) for _ in bag.conditions]
     answered: dict[int, int] = {}  # when each stamp's first mask came
     for time, stamp, mask in _masks(recording, mask_topic):

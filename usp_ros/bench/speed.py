@@ -128,6 +128,8 @@ def _interleaved(runs: Mapping[str, Run], device: torch.device, seconds: float, 
             if number >= _MIN_ROUNDS and time.monotonic() - started > seconds:
                 break
             for key, run in runs.items():
+                if not key.startswith("learn"):  # else it would pay for the caches and threads of the last
+                    run()
                 samples[key] += [_timed(run, device) for _ in range(_CALLS_IN_A_ROUND.get(key, 1))]
             bar.update(round(min(time.monotonic() - started, seconds)) - bar.n)
     return samples

@@ -32,5 +32,6 @@ def run(options: argparse.Namespace) -> None:
             drive.verify()
         with tqdm(total=dataset.count, unit="frame", disable=None) as bar:
             count = write_dataset(dataset, options.out, options.fps, options.compressed, options.storage, bar.update)
-    labels = "with" if any(drive.labelled for drive in dataset.drives) else "without"
+    labelled = sum(drive.labelled for drive in dataset.drives)
+    labels = "without" if not labelled else "with" if labelled >= count else f"with {labelled}"
     print(f"wrote {count} frames {labels} labels to {options.out}")

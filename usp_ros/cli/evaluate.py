@@ -7,7 +7,7 @@ import argparse
 from pathlib import Path
 
 from usp_ros.cli import options as shared
-from usp_ros.errors import SettingError
+from usp_ros.errors import SettingError, UspError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -15,44 +15,60 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--rounds", type=shared.positive(int), help="How often to drive the conditions. Default: 1.")
     parser.add_argument("--reset-between", action="store_true", help="Start each condition from the source.")
     shared.add_json(parser)
-    parser.add_argument("--experiment", type=shared.path, metavar="FILE", help="Such as config/experiments/*.yaml.")
+    parser.add_argument(
+        "--experiment", type=shared.path, metavar="FILE", help="Or a shipped one's name, such as p_sweep."
+    )
     parser.add_argument("--out", type=shared.path, metavar="DIR", help="For its results. Default: results/EXPERIMENT.")
+    shared.add_ray(parser)
     shared.add_data(parser)
     shared.add_model(parser)
 
 
 def run(options: argparse.Namespace) -> None:
-    from functools import lru_cache
+    from functools import partial
 
-    from usp_ros.bench.evaluate import check_data, evaluate
-    from usp_ros.bench.experiment import Experiment, Protocol, file_name, load_experiment
+    from usp_ros.bench.cluster import run_jobs
+    from usp_ros.bench.evaluate import check_data, evaluate_files
+    from usp_ros.bench.experiment import Experiment, Protocol, file_name, find_experiment, load_experiment
     from usp_ros.bench.results import comparison, summary
     from usp_ros.data.sources import open_dataset
-    from usp_ros.model.checkpoint import load_checkpoint
-    from usp_ros.model.network import Network
+    from usp_ros.files import write_json
     from usp_ros.settings import Settings
 
+    chosen = shared.portable(shared.chosen(options), options.ray)
     if options.json if options.experiment else options.out:
         raise SettingError("one run writes to --json FILE, and an --experiment to --out DIR")
     if options.experiment:
-        experiment = load_experiment(options.experiment, shared.chosen(options))
+        experiment = load_experiment(find_experiment(options.experiment), chosen)
         folder = options.out or Path("results") / options.experiment.stem
-        paths = {name: folder / file_name(name) for name in experiment.runs}
+        paths = {name: folder.absolute() / file_name(name) for name in experiment.runs}
     else:
-        settings = Settings(**shared.chosen(options))
+        settings = Settings(**chosen)
         name = options.json.stem if options.json else settings.method
-        experiment, paths = Experiment((), Protocol(), {name: settings}), {name: options.json}
+        experiment, paths = (
+            Experiment((), Protocol(), {name: settings}),
+            {name: options.json and options.json.absolute()},
+        )
     protocol = Protocol(
         options.rounds or experiment.protocol.rounds, options.reset_between or experiment.protocol.reset_between
     )
     options.split = options.split or experiment.split
-    load, results = lru_cache(1)(load_checkpoint), []
-    with open_dataset(options.data, **shared.data(options)) as whole:
-        dataset = whole.select(options.conditions or experiment.conditions)
-        check_data(dataset)
-        for name, settings in experiment.runs.items():
-            network = Network(load(settings.model), settings.device, settings.precision, settings.engine)
-            results.append(evaluate(network, settings, dataset, protocol, name, paths[name]))
-            print(f"{name}: {settings.title}\n{summary(results[-1])}\n", flush=True)
+    data, conditions = shared.data(options), options.conditions or experiment.conditions
+    with open_dataset(options.data, **data) as whole:
+        check_data(whole.select(conditions))
+    runs, ended = list(experiment.runs.items()), {}
+    jobs = [
+        partial(evaluate_files, options.data.absolute(), data, conditions, settings, protocol, name, paths[name])
+        for name, settings in runs
+    ]
+    for index, result in run_jobs(jobs, options.ray, [settings.device for _, settings in runs]):
+        name, settings = runs[index]
+        if isinstance(result, UspError):
+            raise UspError(f"the run {name} failed: {result}")
+        if options.ray and paths[name]:  # the worker's folder of that name may be another machine's
+            write_json(paths[name], result)
+        ended[index] = result
+        print(f"{name}: {settings.title}\n{summary(result)}\n", flush=True)
+    results = [ended[index] for index in sorted(ended)]
     if options.experiment:
         print(f"{comparison(results)}\n\nFor pictures and charts: usp report {folder}/*.json")

@@ -6,16 +6,50 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from usp_ros.cli import bag, demo, evaluate, export, node, process, replay, report, score, soak, speed, stress
-from usp_ros.cli.remedies import explain
+from usp_ros.cli import (
+    audit,
+    bag,
+    control,
+    demo,
+    evaluate,
+    export,
+    node,
+    process,
+    replay,
+    report,
+    score,
+    soak,
+    speed,
+    stress,
+    view,
+)
+from usp_ros.cli.remedies import as_typed, explain
 from usp_ros.runtime.interrupts import interruptible
 from usp_ros.runtime.process import tune
 
-COMMANDS = (demo, node, bag, replay, process, evaluate, score, report, export, speed, stress, soak)
+VERSION = "0.1.0"  # as in pyproject.toml and package.xml; colcon installs no metadata to read it from
+COMMANDS = (
+    demo,
+    audit,
+    node,
+    view,
+    control,
+    bag,
+    replay,
+    process,
+    evaluate,
+    score,
+    report,
+    export,
+    speed,
+    stress,
+    soak,
+)
 
 
 def parser() -> argparse.ArgumentParser:
     top = argparse.ArgumentParser(prog="usp", description="Segmentation for ROS 2 that adapts to the weather.")
+    top.add_argument("--version", action="version", version=f"usp_ros {VERSION}")
     commands = top.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for module in COMMANDS:
         summary = module.__doc__ or ""
@@ -41,5 +75,5 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     except Exception as error:
         if (message := explain(error)) is None:
             raise
-        sys.exit(f"usp: {message}")
+        sys.exit(f"usp: {as_typed(message)}")
     sys.exit(0)

@@ -15,7 +15,6 @@ from contextlib import ExitStack
 import yaml
 
 from usp_ros.cli import options as shared
-from usp_ros.runtime.process import keep_threads_awake
 
 _GRACE_SECONDS = 3.0
 
@@ -25,7 +24,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    keep_threads_awake()
     arguments = list(options.ros_arguments)
     for name, value in shared.chosen(options).items():
         text = yaml.safe_dump(

@@ -90,6 +90,20 @@ def add_storage(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_ray(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--ray", metavar="ADDRESS", help="Spread the work over this Ray cluster; local starts one here."
+    )
+
+
+def portable(values: dict[str, Any], ray: str | None) -> dict[str, Any]:
+    """A Ray worker has another current folder, and sees only the GPU that it is given."""
+    if ray and str(values.get("device")).startswith("cuda:"):
+        raise SettingError("Ray chooses each job's GPU, so name the device cuda")
+    local = ray and values.get("model", "demo") != "demo" and path(values["model"]).exists()
+    return values | {"model": str(path(values["model"]).absolute())} if local else values
+
+
 def add_json(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", type=path, metavar="FILE", help="Also write the results here.")
 

@@ -1,8 +1,10 @@
 """One message, with its remedy, for a failure that is not a bug of ours."""
 
+import os
+import re
 import sys
 
-from usp_ros.errors import UspError, out_of_memory
+from usp_ros.errors import LAUNCHED, UspError, out_of_memory
 
 _FROM_PIP = (
     "torch",
@@ -19,11 +21,26 @@ _FROM_PIP = (
     "matplotlib",
     "cv2",
 )
+_LAUNCH_ARGUMENTS = {
+    "topic": "bag_topic:=",
+    "to": "image_topic:=",
+    "model": "model:=",
+    "size": "size:=",
+    "label-topic": "label_topic:=",
+    "label-ids": "label_ids:=true",
+}
 _NUMPY_CLASH = ("_ARRAY_API", "numpy.core.multiarray", "numpy._core.multiarray", "numpy.dtype size changed")
 _NUMPY_REMEDY = (
     "a module was compiled for another NumPy than the one installed. cv_bridge from apt needs NumPy 1: in the usp_ros "
     f"checkout, run {sys.executable} -m pip install -r requirements.txt -c constraints-numpy1.txt"
 )
+
+
+def as_typed(message: str) -> str:
+    """Under a launch file, options have the names of its arguments."""
+    if not os.environ.get(LAUNCHED):
+        return message
+    return re.sub(r"--([a-z-]+)( (?=[A-Z]))?", lambda found: _LAUNCH_ARGUMENTS.get(found[1], found[0]), message)
 
 
 def explain(error: BaseException) -> str | None:

@@ -36,7 +36,7 @@ def run(options: argparse.Namespace) -> None:
         recorded, mask_topic = options.recorded, options.mask_topic or "/usp/camera/mask"
         if not recorded:
             from usp_ros.tools.collect import record_masks
-            from usp_ros.tools.replay import Playback
+            from usp_ros.tools.replay import Playback, Player
             from usp_ros.tools.session import open_tool
 
             recorded = Path(stack.enter_context(tempfile.TemporaryDirectory())) / "masks"
@@ -44,7 +44,10 @@ def run(options: argparse.Namespace) -> None:
                 camera, options.to, not options.paced, timeout=options.timeout, masks=options.mask_topic
             )
             with open_tool("usp_score", options.ros_arguments) as tool:
-                mask_topic = record_masks(tool, bag, playback, recorded)
+                player = Player(tool, bag, playback)
+                player.connect()
+                mask_topic = tool.node.resolve_topic_name(options.mask_topic or f"{player.routes[0].outputs}/mask")
+                record_masks(tool, player, [mask_topic], recorded)
         result = score(
             bag, camera, stack.enter_context(Bag(recorded)), mask_topic, options.paced, options.reduce_labels
         )

@@ -16,10 +16,12 @@ import numpy as np
 import yaml
 
 from usp_ros.data.bag_writer import CONDITION_TOPIC, INFO_TOPIC, LABEL_TOPIC, image_message, stamp_of
+from usp_ros.data.cameras import cameras_among
 from usp_ros.data.classes import CITYSCAPES_CLASSES, known_classes, train_ids
 from usp_ros.data.decode import decode_mask, is_depth, video_codec
 from usp_ros.data.drive import Dataset, Drive, Frame, fingerprint
 from usp_ros.data.message_types import COMPRESSED, IMAGE, TYPES, VIDEO_TYPES, types_of
+from usp_ros.data.overlap import mapped_ahead
 from usp_ros.data.pictures import Decoder, Picture, header_of
 from usp_ros.data.storage import END_OF_TIME, Record, Topic, open_storage, unpacked
 from usp_ros.errors import DataError, FrameError
@@ -74,20 +76,25 @@ class Bag:
         gaps = np.diff([time for _, time, _ in islice(self.records([name]), 20)])
         return 1e9 / float(np.median(gaps[gaps > 0])) if gaps.any() else 10.0
 
-    def image_topic(self, wanted: str | None) -> str:
-        """The topic named, or else the bag's only camera."""
+    def cameras(self, wanted: str | None = None) -> list[str]:
+        """The topic named, or else each camera's."""
         topics = sorted({topic.name for topic in self.counts if topic.kind in (IMAGE, COMPRESSED, *VIDEO_TYPES)})
         if matches := [topic for topic in topics if wanted and topic.lstrip("/") == wanted.lstrip("/")]:
-            return matches[0]
-        offered = [topic for topic in topics if not is_depth(self.first(topic), topic)]
-        cameras = [topic for topic in offered if topic != self._label_topic]
-        if wanted is None and len(cameras) == 1:
-            return cameras[0]
-        if not offered:
+            return matches[:1]
+        if not (offered := [topic for topic in topics if not is_depth(self.first(topic), topic)]):
             only = f", only depth on {', '.join(topics)}" if topics else ""
             raise DataError(f"{self.path} has no camera's Image, CompressedImage or video messages{only}")
-        problem = f"no images on {wanted}" if wanted else "no single camera; choose one with --topic"
-        raise DataError(f"{self.path} has {problem}. Its image topics are: {', '.join(offered)}")
+        if wanted or not (cameras := cameras_among([topic for topic in offered if topic != self._label_topic])):
+            problem = f"no images on {wanted}" if wanted else "no camera"
+            raise DataError(f"{self.path} has {problem}. Its image topics are: {', '.join(offered)}")
+        return cameras
+
+    def image_topic(self, wanted: str | None) -> str:
+        """The topic named, or else the bag's only camera."""
+        if len(cameras := self.cameras(wanted)) > 1:
+            choice = f"choose one with --topic. They are: {', '.join(cameras)}"
+            raise DataError(f"{self.path} has no single camera; {choice}")
+        return cameras[0]
 
     def records(
         self, names: Collection[str] | None = None, start: int = 0, stop: int = END_OF_TIME
@@ -130,8 +137,12 @@ class Bag:
         return bool(video_codec(self.first(camera)))
 
     def pictures(self, camera: str, start: int = 0, stop: int = END_OF_TIME) -> Iterator[Picture]:
-        decoder, video = Decoder(self.bit_depth), self.is_video(camera)
-        for time, message in self.messages(camera, 0 if video else start, stop):
+        decoder = Decoder(self.bit_depth)
+        if not self.is_video(camera):
+            for pictures in mapped_ahead(lambda pair: decoder.feed(*pair), self.messages(camera, start, stop)):
+                yield from pictures
+            return
+        for time, message in self.messages(camera, 0, stop):
             yield from (picture for picture in decoder.feed(time, message) if picture.time >= start)
         yield from (picture for picture in decoder.finish() if picture.time >= start)
 
@@ -170,24 +181,35 @@ class Bag:
         """Each frame's time in the bag, and its stamp."""
         return ((time, stamp_of(header_of(message))) for time, message in self.messages(camera))
 
-    def dataset(self, topic: str | None) -> Dataset:
-        camera = self.image_topic(topic)
-        counts: Counter[int] = Counter()
+    def dataset(self, topic: str | None, lenient: bool = False) -> Dataset:
+        camera, counts, labels = self.image_topic(topic), Counter[int](), Counter[int]()
+        if len(self.conditions) == 1 and not self.label_times:  # which spares a pass over the frames
+            counts[0] = self.count(camera)
         unmatched = set(self.label_times)
-        for time, stamp in self.stamps(camera):
+        for time, stamp in () if counts else self.stamps(camera):
             counts[self.condition_index(time)] += 1
+            labels[self.condition_index(time)] += stamp in self.label_times
             unmatched.discard(stamp)
-        if unmatched:
+        # Labels carry no camera's name. Of several cameras with the same stamps, their frame tells whose they are.
+        foreign = lenient and labels and len(self.cameras()) > 1 and (unmatched or not self.labels_are_for(camera))
+        if unmatched and not foreign:
             raise DataError(f"{self.path}: no frame on {camera} has the label's stamp {min(unmatched) / 1e9:.9f}")
         stops = [*(time for time, _ in self.conditions[1:]), END_OF_TIME]
         options = (camera, self._label_topic, self._label_ids, self.bit_depth)
-        mark, labelled = fingerprint([self.path, *sorted(self.path.glob("*"))], *options), bool(self.label_times)
-        drives = [
-            Drive(name, counts[index], partial(self._frames, camera, start, stops[index]), labelled, fingerprint=mark)
-            for index, (start, name) in enumerate(self.conditions)
-            if counts[index]
-        ]
+        mark, drives = fingerprint([self.path, *sorted(self.path.glob("*"))], *options), []
+        for index, (start, name) in enumerate(self.conditions):
+            if counts[index]:
+                frames = partial(self._frames, camera, start, stops[index], lenient, not foreign)
+                drives.append(Drive(name, counts[index], frames, 0 if foreign else labels[index], fingerprint=mark))
         return Dataset(self.info["kind"], self.info["split"], drives, self.info["real_stamps"], self.classes)
+
+    def labels_are_for(self, camera: str) -> bool:
+        """Whether this is the only camera whose first frame has the labels' `frame_id`."""
+
+        def frame_id(topic: str) -> str | None:
+            return (message := self.first(topic)) and header_of(message).frame_id
+
+        return [topic for topic in self.cameras() if frame_id(topic) == frame_id(self._label_topic)] == [camera]
 
     @contextmanager
     def naming(self, topic: str, stamp: int) -> Iterator[None]:
@@ -196,27 +218,29 @@ class Bag:
         except FrameError as error:
             raise DataError(f"{self.path} {topic} at {stamp / 1e9:.9f}: {error}") from error
 
-    def _frames(self, camera: str, start: int, stop: int) -> Iterator[Frame]:
-        for _, head, image in self._decodable(self.pictures(camera, start, stop), camera):
+    def _frames(self, camera: str, start: int, stop: int, lenient: bool, labelled: bool) -> Iterator[Frame]:
+        for _, head, image in self._decodable(self.pictures(camera, start, stop), camera, lenient):
             stamp = stamp_of(head)
-            yield Frame(f"{self.path} at {stamp / 1e9:.9f}", image, self.label(stamp), stamp)
+            yield Frame(f"{self.path} at {stamp / 1e9:.9f}", image, self.label(stamp) if labelled else None, stamp)
 
-    def _decodable(self, pictures: Iterator[Picture], camera: str) -> Iterator[tuple[int, Any, np.ndarray]]:
+    def _decodable(
+        self, pictures: Iterator[Picture], camera: str, lenient: bool = False
+    ) -> Iterator[tuple[int, Any, np.ndarray]]:
         """A bad frame is an error, except in a video: a recording seldom starts on a key frame."""
-        video, lost, decoded = self.is_video(camera), [], 0
+        lenient, lost, decoded, first = lenient or self.is_video(camera), 0, 0, None
         for time, head, image in pictures:
             if isinstance(image, np.ndarray):
                 decoded += 1
                 yield time, head, image
-            elif video:
-                lost.append(image)
+            elif lenient:
+                lost, first = lost + 1, first or image
             else:
                 with self.naming(camera, stamp_of(head)):
                     raise image
         if lost and not decoded:
-            raise DataError(f"{self.path} {camera}: {lost[0]}")
+            raise DataError(f"{self.path} {camera}: {first}")
         if lost:
-            _log.warning("left out %d frames of %s: %s", len(lost), camera, lost[0])
+            _log.warning("left out %d frames of %s: %s", lost, camera, first)
 
     def _parts(self) -> list[Path]:
         if not self.path.is_dir():

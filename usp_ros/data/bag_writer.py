@@ -1,10 +1,9 @@
 """Writing bags that `ros2 bag play` reads from Humble on."""
 
 import json
-import re
 import sqlite3
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +11,11 @@ import numpy as np
 from rosbags.interfaces import Connection
 from rosbags.rosbag2 import StoragePlugin, Writer, WriterError
 
-from usp_ros.data.drive import Dataset
+from usp_ros.data.cameras import base_topic
+from usp_ros.data.drive import Dataset, Drive, Frame
 from usp_ros.data.images import encode_file
 from usp_ros.data.message_types import IDL_START, TYPES, is_idl, offered_qos, types_of
+from usp_ros.data.overlap import behind
 from usp_ros.data.storage import Topic
 from usp_ros.errors import DataError
 from usp_ros.files import staged
@@ -34,7 +35,7 @@ def stamp_of(message: Any) -> int:
 
 
 def camera_info_topic(image_topic: str) -> str:
-    return f"{re.sub('/(compressed|ffmpeg|foxglove)$', '', image_topic).rpartition('/')[0]}/camera_info"
+    return f"{base_topic(image_topic).rpartition('/')[0]}/camera_info"
 
 
 def image_fields(pixels: np.ndarray) -> dict[str, Any]:
@@ -70,14 +71,20 @@ def labels_message(names: Sequence[str]) -> Any:
 
 
 class BagWriter:
-    def __init__(self, writer: Writer) -> None:
-        self._writer = writer
+    """Messages are serialised and written on another thread, so they must not change afterwards."""
+
+    def __init__(self, writer: Writer, later: Callable[..., object]) -> None:
+        self._writer, self._later = writer, later
         self._connections: dict[Topic, Connection] = {}
 
     def write(self, topic: str, time: int, message: Any) -> None:
-        self.write_raw(Topic(topic, message.__msgtype__), time, TYPES.serialize_cdr(message, message.__msgtype__))
+        kind = message.__msgtype__
+        self._later(lambda: self._write(Topic(topic, kind), time, TYPES.serialize_cdr(message, kind)))
 
     def write_raw(self, topic: Topic, time: int, raw: Any) -> None:
+        self._later(self._write, topic, time, raw)
+
+    def _write(self, topic: Topic, time: int, raw: Any) -> None:
         if topic not in self._connections:
             self._connections[topic] = self._writer.add_connection(
                 topic.name, topic.kind, offered_qos_profiles=offered_qos(topic), **_definition(topic)
@@ -96,10 +103,18 @@ def _definition(topic: Topic) -> dict[str, Any]:
 
 @contextmanager
 def open_writer(path: Path, storage: str) -> Iterator[BagWriter]:
-    # Version 8, because Humble cannot parse the QoS list of version 9.
+    def start() -> Writer:
+        # Version 8, because Humble cannot parse the QoS list of version 9.
+        writer = opened.enter_context(Writer(path, version=8, storage_plugin=StoragePlugin[storage.upper()]))
+        if database := getattr(writer.storage, "conn", None):  # a frame takes 1,500 of SQLite's usual pages
+            database.executescript("PRAGMA page_size = 32768; VACUUM")
+        return writer
+
+    # SQLite wants to be opened, used and closed on one thread.
+    opened = ExitStack()
     try:
-        with Writer(path, version=8, storage_plugin=StoragePlugin[storage.upper()]) as writer:
-            yield BagWriter(writer)
+        with behind(last=opened.close) as later:
+            yield BagWriter(later(start).result(), later)
     except (sqlite3.Error, WriterError) as error:
         raise DataError(f"cannot write the bag {path.name}: {error}") from error
 
@@ -112,25 +127,39 @@ def write_dataset(
     storage: str = "sqlite3",
     advance: Callable[[], object] = lambda: None,
 ) -> int:
-    """Returns the frame count. Without `fps`, frames keep their stamps, or get made-up ones at 10 a second."""
+    """Returns the frame count."""
+    count = 0
+    with staged(path) as draft, open_writer(draft, storage) as bag:
+        for _ in written(dataset, bag, fps, codec):
+            count += 1
+            advance()
+    return count
+
+
+def written(
+    dataset: Dataset, bag: BagWriter | None, fps: float | None = None, codec: str | None = None
+) -> Iterator[tuple[Drive, int, Frame, Any]]:
+    """Each frame, with its number in its drive and its header, once it is in the bag.
+
+    Without `fps`, frames keep their stamps, or get made-up ones at 10 a second.
+    """
     topic = f"{IMAGE_TOPIC}/compressed" if codec else IMAGE_TOPIC
     info = {"kind": dataset.kind, "split": dataset.split, "real_stamps": dataset.real_stamps}
     info |= {"classes": list(dataset.classes)} if dataset.classes else {}
-    with staged(path) as draft, open_writer(draft, storage) as bag:
-        frames = ((drive, number, frame) for drive in dataset.drives for number, frame in enumerate(drive.frames()))
-        for index, (drive, number, frame) in enumerate(frames):
-            stamp = frame.stamp if frame.stamp is not None and not fps else round((1 + index / (fps or 10)) * 1e9)
+    frames = ((drive, number, frame) for drive in dataset.drives for number, frame in enumerate(drive.frames()))
+    for index, (drive, number, frame) in enumerate(frames):
+        stamp = frame.stamp if frame.stamp is not None and not fps else round((1 + index / (fps or 10)) * 1e9)
+        head = header(stamp)
+        if bag:
             if index == 0:
                 bag.write(INFO_TOPIC, stamp, new("std_msgs/String", data=json.dumps(info)))
             if number == 0:
                 bag.write(CONDITION_TOPIC, stamp, new("std_msgs/String", data=drive.condition))
-            head = header(stamp)
             bag.write(camera_info_topic(topic), stamp, _uncalibrated(head, *frame.image.shape[:2]))
             if frame.label is not None:
                 bag.write(LABEL_TOPIC, stamp, image_message(head, frame.label, "png" if codec else None))
             bag.write(topic, stamp, image_message(head, frame.image, codec))
-            advance()
-    return index + 1
+        yield drive, number, frame, head
 
 
 def _uncalibrated(head: Any, height: int, width: int) -> Any:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from usp_ros.class_map import ClassMap, plain_name
 from usp_ros.data.demo_drive import CLASSES as DEMO_CLASSES
 from usp_ros.data.drive import IGNORE
 from usp_ros.errors import DataError, FrameError
@@ -19,7 +20,6 @@ _LABEL_IDS = [7, 8, 11, 12, 13, 17, 19, 20, 21, 22, 23, 24, 25, 26, 27, 28, 31, 
 TRAIN_IDS = np.full(256, IGNORE, np.uint8)
 TRAIN_IDS[_LABEL_IDS] = range(len(_LABEL_IDS))
 _NO_CLASS = {"background", "unlabeled", "unlabelled", "void", "ignore", "other"}
-_SPELLINGS = {"motorbike": "motorcycle", "pedestrian": "person", "pavement": "sidewalk"}
 
 
 def known_classes(kind: str) -> list[str] | None:
@@ -43,13 +43,34 @@ class Matching:
     of_label: np.ndarray
 
 
-def match(model: Sequence[str], data: Sequence[str] | None, reduce_labels: bool = False) -> Matching:
-    """By name. `data` is None for labels that do not name their classes."""
-    ids, names = np.arange(256, dtype=np.uint8), [_plain(name) for name in model]
+def match(model: Sequence[str] | ClassMap, data: Sequence[str] | None, reduce_labels: bool = False) -> Matching:
+    """By name. `data` is None for labels that do not name their classes. They go through a class map as masks do."""
+    if not isinstance(model, ClassMap):
+        return _by_name(model, data, reduce_labels)
+    if not model or (data and {*map(plain_name, data)} <= {*map(plain_name, model.names)}):
+        return _by_name(model.names, data, reduce_labels)
+    return _merged(_by_name(model.original, data, reduce_labels), model)
+
+
+def _merged(matching: Matching, class_map: ClassMap) -> Matching:
+    names, of_mask, of_scored = list(class_map.names), np.full(256, IGNORE, np.uint8), np.arange(256, dtype=np.uint8)
+    groups = {int(scored): group for scored, group in zip(matching.of_mask, class_map.ids, strict=False)}
+    for scored, name in enumerate(matching.classes):
+        if (group := groups.get(scored, class_map.rest)) is None:  # a class that the model lacks
+            group, names = len(names), [*names, name]
+        else:
+            of_mask[group] = group
+        of_scored[scored] = group
+    of_scored[len(matching.classes) : IGNORE] = IGNORE - 1  # still no class
+    return Matching(names, of_mask, of_scored[matching.of_label])
+
+
+def _by_name(model: Sequence[str], data: Sequence[str] | None, reduce_labels: bool) -> Matching:
+    ids, names = np.arange(256, dtype=np.uint8), [plain_name(name) for name in model]
     if data is None and reduce_labels:
         _log.info("the model has do_reduce_labels, so label 0 is ignored and label 1 is %s", model[0])
         return Matching(model, ids, np.where(np.isin(ids, (0, IGNORE)), IGNORE, ids - 1).astype(np.uint8))
-    cityscapes = [_plain(name) for name in CITYSCAPES_CLASSES]
+    cityscapes = [plain_name(name) for name in CITYSCAPES_CLASSES]
     if data is None and set(cityscapes) <= set(names) and names[: len(cityscapes)] != cityscapes:
         _log.warning("taking the labels as Cityscapes' train ids; a classes.txt beside them can name other classes")
         data = CITYSCAPES_CLASSES
@@ -59,7 +80,7 @@ def match(model: Sequence[str], data: Sequence[str] | None, reduce_labels: bool 
         _log.warning("the model does not name its classes; taking them to be the data's, in the same order")
         return Matching(data, ids, ids)
 
-    wanted = [_plain(name) for name in data]
+    wanted = [plain_name(name) for name in data]
     lacking = [name for name, plain in zip(data, wanted, strict=True) if plain not in {*names, *_NO_CLASS}]
     if lacking and not set(names) - _NO_CLASS <= set(wanted):
         raise DataError(
@@ -72,8 +93,3 @@ def match(model: Sequence[str], data: Sequence[str] | None, reduce_labels: bool 
     of_mask[: len(names)] = [wanted.index(name) if name in wanted else IGNORE for name in names]
     of_label[[index for index, name in enumerate(wanted) if name in _NO_CLASS and name not in names]] = IGNORE
     return Matching(data, of_mask, of_label)
-
-
-def _plain(name: str) -> str:
-    letters = re.sub(r"[\W_]", "", name.casefold())
-    return _SPELLINGS.get(letters, letters)

@@ -1,6 +1,6 @@
-"""A drawn street with exact labels, which passes from clear weather into fog, rain and night. It is only a demo."""
+"""A drawn street with exact labels, and drawn fog, rain and night. It is only for the demo and for tests."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from functools import partial
 
 import cv2
@@ -12,7 +12,7 @@ CLASSES = ["road", "sidewalk", "building", "pole", "vegetation", "terrain", "sky
 ROAD, SIDEWALK, BUILDING, POLE, VEGETATION, TERRAIN, SKY, PERSON, CAR = range(len(CLASSES))
 CONDITIONS = ["clear", "fog", "rain", "night"]
 WIDTH, HEIGHT = 320, 192
-_HORIZON, _FOCAL, _EYE, _FAR, _LOT = 96, 190.0, 1.6, 90.0, 9.0
+_HORIZON, _FOCAL, _EYE, _FAR, LOT = 96, 190.0, 1.6, 90.0, 9.0
 
 
 class _Canvas:
@@ -45,17 +45,20 @@ class _Canvas:
         self.polygon([(x + radius * np.cos(a), y + radius * np.sin(a), z) for a in turns], colour, label)
 
 
-def draw(street: int, position: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Clear-weather RGB in 0..1, labels and distances, `position` metres along the numbered street."""
+def draw(street: int, position: float, tunnel: Container[int] = ()) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Clear-weather RGB in 0..1, labels and distances, `position` metres along the numbered street.
+
+    `tunnel` has the numbers of the lots that lie in one.
+    """
     rng = np.random.default_rng([street, round(position * 100)])
     canvas = _Canvas(sway=1.2 * np.sin(position / 17 + street))
     _ground(canvas, np.random.default_rng(street), position)
-    first = int(position // _LOT)
+    first = int(position // LOT)
     for layer in (_house, _furniture):
-        for lot in range(first + int(_FAR // _LOT), first - 1, -1):
+        for lot in range(first + int(_FAR // LOT), first - 1, -1):
             for side in (-1, 1):
                 lot_rng = np.random.default_rng([street, lot, side + 1, layer is _house])
-                layer(canvas, lot_rng, side, lot * _LOT - position)
+                (_tunnel if layer is _house and lot in tunnel else layer)(canvas, lot_rng, side, lot * LOT - position)
     roughness = np.array([0.02, 0.03, 0.015, 0.01, 0.09, 0.05, 0.0, 0.02, 0.01], np.float32)[canvas.label]
     grain = cv2.resize(rng.standard_normal((HEIGHT // 2, WIDTH // 2), np.float32), (WIDTH, HEIGHT))
     image = cv2.GaussianBlur(canvas.colour + (roughness * grain)[..., None], (0, 0), 0.5)
@@ -91,6 +94,17 @@ def _house(canvas: _Canvas, rng: np.random.Generator, side: int, z: float) -> No
         for along in (1, 3.5, 6):
             canvas.wall(x, z + along, z + along + 1.2, floor, floor + 1.3, glass, BUILDING)
             canvas.board(x + side * (along + 0.5), z, 1.1, floor, floor + 1.3, glass, BUILDING)
+
+
+def _tunnel(canvas: _Canvas, rng: np.random.Generator, side: int, z: float) -> None:
+    x, concrete = side * 7.0, rng.uniform(0.5, 0.6) * np.array([1, 0.9, 0.78])
+    if z > 1:
+        canvas.board(x + side * 20, z, 40, 0, 12, 0.8 * concrete, BUILDING)
+        canvas.board(0, z, 15, 6, 12, 0.8 * concrete, BUILDING)
+    canvas.wall(x, z, z + LOT, 0, 6, concrete, BUILDING)
+    canvas.polygon([(0, 6, z), (x, 6, z), (x, 6, z + LOT), (0, 6, z + LOT)], 0.75 * concrete, BUILDING)
+    for along in (1, 4, 7):
+        canvas.wall(x, z + along, z + along + 1.2, 1.4, 2.7, np.array([0.1, 0.13, 0.18]), BUILDING)
 
 
 def _furniture(canvas: _Canvas, rng: np.random.Generator, side: int, z: float) -> None:
@@ -137,7 +151,7 @@ def demo_dataset(frames_each: int = 40) -> Dataset:
             yield Frame(f"demo {index}", weather(condition, image, distance, np.random.default_rng(index)), label)
 
     drives = [
-        Drive(condition, frames_each, partial(frames, condition, number * frames_each), labelled=True)
+        Drive(condition, frames_each, partial(frames, condition, number * frames_each), labelled=frames_each)
         for number, condition in enumerate(CONDITIONS)
     ]
     return Dataset("demo", "", drives, classes=CLASSES)

@@ -18,6 +18,7 @@ class Frame:
     image: np.ndarray  # RGB
     label: np.ndarray | None = None  # class ids
     stamp: int | None = None  # nanoseconds, where the source has a clock
+    stem: str = ""  # of its file, if it has one
 
     def __post_init__(self) -> None:
         if self.label is not None and self.label.shape != self.image.shape[:2]:
@@ -32,7 +33,7 @@ class Drive:
     condition: str
     count: int
     frames: Callable[[], Iterator[Frame]]
-    labelled: bool
+    labelled: int  # of those frames
     verify: Callable[[], None] = lambda: None  # finds what it can before a long run
     fingerprint: str = ""  # changes when the files do, so that an old result is not taken for this data's
 
@@ -44,6 +45,7 @@ class Dataset:
     drives: Sequence[Drive]
     real_stamps: bool = False
     classes: Sequence[str] | None = None  # of the labels, if the data tells
+    rate: float = 10.0  # frames a second, roughly
 
     @property
     def count(self) -> int:

@@ -51,9 +51,9 @@ def decode_file(content: Any, flags: int = cv2.IMREAD_UNCHANGED) -> np.ndarray:
     return pixels
 
 
-def encode_file(rgb: np.ndarray, suffix: str) -> np.ndarray:
+def encode_file(rgb: np.ndarray, suffix: str, jpeg_quality: int = 95) -> np.ndarray:
     pixels = cv2.cvtColor(rgb, cv2.COLOR_RGB2BGR) if rgb.ndim == 3 else rgb
-    return cv2.imencode(suffix, pixels)[1].ravel()
+    return cv2.imencode(suffix, pixels, [] if suffix == ".png" else [cv2.IMWRITE_JPEG_QUALITY, jpeg_quality])[1].ravel()
 
 
 def verify(path: Path) -> tuple[int, int]:

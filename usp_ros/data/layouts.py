@@ -1,9 +1,11 @@
 """Datasets in the folder layouts in which they are downloaded, and plain folders of frames."""
 
 import logging
+import os
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +13,8 @@ import numpy as np
 from usp_ros.data import images
 from usp_ros.data.classes import CITYSCAPES_CLASSES, TRAIN_IDS, train_ids
 from usp_ros.data.drive import Dataset, Drive, Frame, fingerprint
-from usp_ros.errors import DataError, FrameError
+from usp_ros.data.overlap import mapped_ahead
+from usp_ros.errors import DataError, FrameError, NoDatasetError
 
 Pair = tuple[Path, Path | None]  # a frame and its label
 
@@ -103,7 +106,7 @@ def _plain_pairs(root: Path) -> list[Pair]:
     every = _images(((root / "images") if (root / "images").is_dir() else root).iterdir())
     files = [file for file in every if not _LABEL_NAME.search(file.stem)]
     if not files:
-        raise DataError(
+        raise NoDatasetError(
             f"{root} is no dataset: it has {'only labels' if every else 'no images'}, no bag's files, no rgb_anon/ "
             "(ACDC, Dark Zurich) and no leftImg8bit*/ (Cityscapes). Name the folder that holds one of these."
         )
@@ -147,6 +150,9 @@ def _report_unused(labels: Iterable[Path], pairs: list[Pair]) -> None:
 
 
 def _drive(condition: str, pairs: list[Pair], label_ids: bool, bit_depth: int) -> Drive:
+    missing = [label for _, label in pairs if label and not os.path.lexists(label)]
+    pairs = [(file, label if label and os.path.lexists(label) else None) for file, label in pairs]
+
     def read_label(label: Path) -> np.ndarray:
         ids = images.read_ids(label)
         try:
@@ -154,16 +160,18 @@ def _drive(condition: str, pairs: list[Pair], label_ids: bool, bit_depth: int) -
         except FrameError as error:
             raise DataError(f"{label}: {error}") from error
 
-    def frames() -> Iterator[Frame]:
-        for file, label in pairs:
-            yield Frame(str(file), images.read_image(file, bit_depth), read_label(label) if label else None)
+    def read(pair: Pair) -> Frame:
+        file, label = pair
+        return Frame(
+            str(file), images.read_image(file, bit_depth), read_label(label) if label else None, stem=file.stem
+        )
 
     def verify() -> None:
         colours: dict[int, tuple[int, ...]] = {}
+        if missing:
+            _log.warning("%d of %d frames have no label; the first would be %s", len(missing), len(pairs), missing[0])
         for file, label in pairs:
             size = images.verify(file)
-            if label and not label.exists():
-                raise DataError(f"{file} has no label: {label} is missing")
             # Sorted, because a photo may be stored on its side; reading checks the upright size.
             if label and sorted(label_size := images.verify(label)) != sorted(size):
                 raise DataError("{} is {}x{}, but its frame is {}x{}".format(label, *label_size, *size))
@@ -174,7 +182,8 @@ def _drive(condition: str, pairs: list[Pair], label_ids: bool, bit_depth: int) -
                     )
 
     mark = fingerprint((file for pair in pairs for file in pair if file), label_ids, bit_depth)
-    return Drive(condition, len(pairs), frames, pairs[0][1] is not None, verify, mark)
+    labelled = sum(label is not None for _, label in pairs)
+    return Drive(condition, len(pairs), partial(mapped_ahead, read, pairs), labelled, verify, mark)
 
 
 def _frames_below(folder: Path) -> list[Path]:

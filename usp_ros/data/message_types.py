@@ -8,7 +8,8 @@ from rosbags.typesys import Stores, get_types_from_msg, get_typestore
 
 from usp_ros.data.storage import Topic
 
-IMAGE, COMPRESSED, LABELS = "sensor_msgs/msg/Image", "sensor_msgs/msg/CompressedImage", "usp_ros/msg/Labels"
+IMAGE, COMPRESSED = "sensor_msgs/msg/Image", "sensor_msgs/msg/CompressedImage"
+LABELS, STATUS = "usp_ros/msg/Labels", "usp_ros/msg/FrameStatus"
 # For bags that carry no definitions, as Humble's do.
 VIDEO_TYPES = {
     "ffmpeg_image_transport_msgs/msg/FFMPEGPacket": "std_msgs/Header header\nint32 width\nint32 height\n"
@@ -16,7 +17,13 @@ VIDEO_TYPES = {
     "foxglove_msgs/msg/CompressedVideo": "builtin_interfaces/Time timestamp\nstring frame_id\nuint8[] data\n"
     "string format",
 }
-_OURS = {LABELS: "uint8[] ids\nstring[] names\nstd_msgs/ColorRGBA[] colors"}
+# As in msg/, which is not installed without ROS.
+_OURS = {
+    LABELS: "uint8[] ids\nstring[] names\nstd_msgs/ColorRGBA[] colors",
+    STATUS: "std_msgs/Header header\nbool refused\nbool trusted\nstring reason\nfloat32 latency_ms\n"
+    "float32 network_ms\nuint32 frames_skipped\nfloat32 mean_entropy\nbool learned\nbool shedding\nfloat32 loss\n"
+    "uint64 model_revision\nstring[] events\nstring method\nstring preset\nstring mode\nfloat32 disagreement",
+}
 _HEADER = ("std_msgs/msg/Header", "builtin_interfaces/msg/Time", "builtin_interfaces/msg/Duration")
 IDL_START = "=" * 80 + "\nIDL: "
 

@@ -19,11 +19,13 @@ def open_dataset(
     label_topic: str | None = None,
     label_ids: bool = False,
     bit_depth: int = 16,
+    lenient: bool = False,
 ) -> Iterator[Dataset]:
+    """If `lenient`, a bag's bad frames are left out, and no error."""
     if not path.exists():
         raise DataError(f"{path} does not exist")
     if is_bag(path):
         with Bag(path, label_topic, label_ids, bit_depth) as bag:
-            yield bag.dataset(topic)
+            yield bag.dataset(topic, lenient)
     else:
         yield open_folder(path, split, label_ids, bit_depth) if path.is_dir() else open_video(path)

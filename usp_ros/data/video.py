@@ -10,7 +10,7 @@ import av
 import cv2
 import numpy as np
 
-from usp_ros.data.drive import Dataset, Drive, Frame
+from usp_ros.data.drive import Dataset, Drive, Frame, fingerprint
 from usp_ros.data.images import check_size
 from usp_ros.errors import DataError
 from usp_ros.files import staged
@@ -23,6 +23,7 @@ def open_video(path: Path) -> Dataset:
         # A bare H.264 stream has no clock, so its frames get no stamps.
         timed = None not in times and not stream.container.format.flags & av.format.Flags.no_timestamps.value
         _check_whole(path, stream, sorted(times) if timed else [])
+        rate = float(stream.average_rate or 10)
 
     def frames() -> Iterator[Frame]:
         with _opened(path) as stream:
@@ -33,7 +34,8 @@ def open_video(path: Path) -> Dataset:
                 image = np.rot90(frame.to_ndarray(format="rgb24"), round(frame.rotation / 90))
                 yield Frame(f"{path} frame {index}", np.ascontiguousarray(image), None, stamp)
 
-    return Dataset("video", "", [Drive(path.stem, len(times), frames, labelled=False)], real_stamps=timed)
+    drive = Drive(path.stem, len(times), frames, labelled=0, fingerprint=fingerprint([path]))
+    return Dataset("video", "", [drive], real_stamps=timed, rate=rate)
 
 
 def _check_whole(path: Path, stream: Any, times: list[int]) -> None:
@@ -69,12 +71,13 @@ def video_writer(path: Path, fps: float, *, replace: bool = False) -> Iterator[C
         raise DataError(f"{path}: a video's name ends in .mp4, .avi, .mkv or .mov")
     try:
         with staged(path, replace=replace) as draft, av.open(str(draft.resolve()), "w") as container:
-            stream: Any = container.add_stream("mpeg4", Fraction(fps).limit_denominator(100))
+            # H.264 in 4:2:0 is what every browser plays.
+            rate, options = Fraction(fps).limit_denominator(100), {"preset": "veryfast", "crf": "20"}
+            stream: Any = container.add_stream("libx264", rate, options, pix_fmt="yuv420p")
 
             def append(picture: np.ndarray) -> None:
                 if not stream.codec_context.is_open:
                     stream.width, stream.height = picture.shape[1] // 2 * 2, picture.shape[0] // 2 * 2
-                    stream.bit_rate = round(stream.width * stream.height * fps)
                 fitted: Any = cv2.resize(picture, (stream.width, stream.height))
                 container.mux(stream.encode(av.VideoFrame.from_ndarray(fitted, format="rgb24")))
 

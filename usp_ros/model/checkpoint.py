@@ -20,6 +20,7 @@ from transformers.utils import cached_file
 from transformers.utils import logging as transformers_logging
 
 from usp_ros.errors import ModelError
+from usp_ros.model.hub import fetch
 from usp_ros.model.kernels import Kernels
 from usp_ros.model.mmseg import WRAPPER, load_mmseg, read_pickled
 from usp_ros.model.onnx_file import OnnxArchitecture
@@ -117,6 +118,7 @@ def load_checkpoint(name: str) -> Checkpoint:
     try:
         if source.suffix.lower() == ".onnx" and source.is_file():
             return _load_onnx(name, source)
+        source = source if local else fetch(name) or source
         model, processor = (load_mmseg(source), {}) if source.is_file() else _load_pretrained(source)
         return from_stock(name, model, processor)
     except ModelError:
@@ -125,7 +127,7 @@ def load_checkpoint(name: str) -> Checkpoint:
         raise ModelError(
             f"cannot load model '{name}': {' '.join(str(error).split())[:400]}\n"
             "Without the hub, copy the checkpoint (config.json and model.safetensors or pytorch_model.bin) "
-            "into a folder and name that: --model FOLDER, or model:=FOLDER in a launch file."
+            "into a folder, and name that: --model FOLDER"
         ) from error
 
 

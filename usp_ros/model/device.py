@@ -1,5 +1,7 @@
 """Where and in which precision the network runs, and how pixels get there and back."""
 
+import logging
+import os
 import platform
 import re
 import time
@@ -16,6 +18,7 @@ from torch import Tensor
 
 from usp_ros.errors import ModelError
 
+_log = logging.getLogger(__name__)
 PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 MIN_SIDE = 32
 _AUTO_PIXELS = 960 * 540
@@ -24,12 +27,29 @@ _AUTO_PIXELS = 960 * 540
 def choose_device(name: str) -> torch.device:
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
+        if name == "cpu" and has_nvidia_gpu() and os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1"):
+            cause = "the driver is missing, too old or hidden" if torch.version.cuda else "it is built without CUDA"
+            _log.warning(
+                "RUNNING ON THE CPU, far below camera rate: this machine has an NVIDIA GPU, but torch %s cannot use "
+                "it, as %s. Install a torch that can (a Jetson needs NVIDIA's own), or set device to cpu.",
+                torch.__version__,
+                cause,
+            )
     device = torch.device(name)
     if device.type != "cuda":
         return device
     if (device.index or 0) >= torch.cuda.device_count():
         raise ModelError(f"device is '{name}', but torch {torch.__version__} sees {torch.cuda.device_count()} GPUs")
     return torch.device("cuda", device.index or 0)
+
+
+def has_nvidia_gpu(root: Path = Path("/")) -> bool:
+    """By its driver, a Jetson's release file, or a display controller of NVIDIA's that has no driver."""
+    cards = root.glob("sys/bus/pci/devices/*")
+    return any((root / sign).exists() for sign in ("dev/nvidiactl", "etc/nv_tegra_release")) or any(
+        (card / "vendor").read_text().strip() == "0x10de" and (card / "class").read_text().startswith("0x03")
+        for card in cards
+    )
 
 
 def choose_precision(name: str, device: torch.device) -> str:

@@ -60,6 +60,12 @@ class Network:
         return runtime.name if runtime else "torch"
 
     @property
+    def building(self) -> bool:
+        """Whether a frame may be waiting for an engine."""
+        pending = self.quantised and not (self.quantised.serving or self.quantised.problem)
+        return bool(pending) or any(engine.building for engine in (self._masks, self._measures) if engine)
+
+    @property
     def mask_precision(self) -> str:
         return "int8" if self.quantised and self.quantised.serving else self.precision
 

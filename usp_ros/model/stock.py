@@ -4,8 +4,8 @@ import copy
 import inspect
 import math
 import threading
-from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -47,7 +47,9 @@ class _Attention(TorchFunctionMode):
         if kwargs.get("attn_mask") is not None or kwargs.get("is_causal") or kwargs.get("enable_gqa"):
             return func(*args, **kwargs)
         query, key, value = (tensor.transpose(1, 2).to(args[2].dtype) for tensor in args)
-        return self._kernels.attend(query * (kwargs.get("scale") or query.shape[3] ** -0.5), key, value).transpose(1, 2)
+        return self._kernels.attend(query * (kwargs.get("scale") or int(query.shape[3]) ** -0.5), key, value).transpose(
+            1, 2
+        )
 
 
 class StockArchitecture(Architecture):
@@ -135,11 +137,11 @@ class Stock(Segmenter):
         hooks = [note(name) for name in architecture.layers if name in watched or (self.pause and "norm" in name)]
         dtype = next(weight.dtype for weight in self.weights.values() if weight.ndim == 4)
         weights = {architecture.paths[name]: weight for name, weight in self.weights.items()}
-        images = resize(images, architecture.fit(images.shape[3], images.shape[2])[::-1])
+        images = resize(images, architecture.fit(int(images.shape[3]), int(images.shape[2]))[::-1])
         try:
             casts = nullcontext() if dtype == torch.float32 else torch.autocast(images.device.type, dtype)
-            with casts, _Attention(self.kernels):
-                logits = torch.func.functional_call(plain, weights, (images,), tie_weights=False)
+            with casts, _Attention(self.kernels), _holding(plain, weights):
+                logits = plain(images)
         finally:
             for hook in hooks:
                 hook.remove()
@@ -153,6 +155,23 @@ class Stock(Segmenter):
     def _classifier(self, hidden: Tensor) -> Tensor:
         weight = self.weights["head.classify.weight"].flatten(1)
         return F.linear(hidden.to(weight.dtype), weight, self.weights.get("head.classify.bias"))
+
+
+@contextmanager
+def _holding(model: nn.Module, weights: Weights) -> Iterator[None]:
+    """As torch's `functional_call`, which refuses to be traced."""
+    before: list[tuple[dict[str, Any], str, Any]] = []
+    for path, weight in weights.items():
+        owner, _, name = path.rpartition(".")
+        layer = model.get_submodule(owner)
+        held: dict[str, Any] = layer._parameters if name in layer._parameters else layer._buffers
+        before.append((held, name, held[name]))
+        held[name] = weight
+    try:
+        yield
+    finally:
+        for held, name, tensor in before:
+            held[name] = tensor
 
 
 def _sizes(plain: Logits) -> tuple[int, bool, int]:

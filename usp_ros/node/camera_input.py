@@ -4,10 +4,11 @@ import logging
 import os
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from rclpy.node import Node
-from rclpy.qos import QoSProfile, ReliabilityPolicy, qos_profile_sensor_data
+from rclpy.qos import DurabilityPolicy, QoSProfile, ReliabilityPolicy, qos_profile_sensor_data
 from sensor_msgs.msg import CameraInfo
 
 from usp_ros.data.bag_writer import camera_info_topic
@@ -43,15 +44,12 @@ class CameraInput:
         self.frames = self.lost = self._known_publishers = 0
         self._wanted = ("sensor_msgs/msg/Image", True)
         self._subscription = self._subscribe()
-        # No one subscription hears both a best-effort publisher, and a latched one that has published already.
-        quiet = SubscriptionEventCallbacks(incompatible_qos=lambda _: None)
-        self._infos = [
-            node.create_subscription(CameraInfo, camera_info_topic(self.topic), heard, qos, event_callbacks=quiet)
-            for heard, qos in ((on_info, qos_profile_sensor_data), (on_latched_info, latched()))
-        ]
+        self._on_latched_info, self._info_topic = on_latched_info, camera_info_topic(self.topic)
+        self._infos = [node.create_subscription(CameraInfo, self._info_topic, on_info, qos_profile_sensor_data)]
 
     def follow(self) -> None:
         """A best-effort subscriber loses large frames, and a reliable one hears no best-effort publisher."""
+        self._follow_latched_info()
         publishers = [p for p in self._publishers() if p.topic_type in IMAGE_CLASSES]
         if len(publishers) > self._known_publishers:  # a newcomer gets time for its first frame
             self.last_frame = time.monotonic()
@@ -68,6 +66,10 @@ class CameraInput:
             self._node.destroy_subscription(self._subscription)
             self._subscription = self._subscribe()
             _log.info("%s is a %s %s", self.topic, "reliable" if reliable else "best-effort", kind)
+
+    def is_replayed(self) -> bool:
+        """By one of our tools, which wait for listeners before the first frame."""
+        return any(publisher.node_name in ("usp_replay", "usp_score") for publisher in self._publishers())
 
     def silence(self) -> str:
         """Why no frame arrives, and what to do."""
@@ -93,6 +95,14 @@ class CameraInput:
     def close(self) -> None:
         for subscription in (self._subscription, *self._infos):
             self._node.destroy_subscription(subscription)
+
+    def _follow_latched_info(self) -> None:
+        """It takes a subscription of its own, which any other publisher would warn of."""
+        offered = [p.qos_profile for p in self._node.get_publishers_info_by_topic(self._info_topic, no_mangle=False)]
+        if len(self._infos) == 1 and any(qos.durability == DurabilityPolicy.TRANSIENT_LOCAL for qos in offered):
+            quiet = SubscriptionEventCallbacks(incompatible_qos=lambda _: None)
+            subscribe = partial(self._node.create_subscription, CameraInfo, self._info_topic, event_callbacks=quiet)
+            self._infos.append(subscribe(self._on_latched_info, latched()))
 
     def _publishers(self) -> list[Any]:
         return self._node.get_publishers_info_by_topic(self.topic, no_mangle=False)

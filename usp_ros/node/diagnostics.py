@@ -20,7 +20,7 @@ _log = logging.getLogger(__name__)
 OK, WARN, ERROR = DiagnosticStatus.OK, DiagnosticStatus.WARN, DiagnosticStatus.ERROR
 CHECK_PERIOD = 0.25
 _PATIENCE = 1.5  # seconds; with the check period, under two
-_FIRST_FRAME_PATIENCE = 120.0  # before any frame time has been measured
+_FIRST_FRAME_PATIENCE = 300.0  # before any frame time has been measured, and for an engine
 _WINDOW = 5.0
 
 
@@ -33,7 +33,10 @@ def status(name: str, level: bytes, message: str, values: Mapping[str, Any] | No
 
 
 class Health:
-    def __init__(self, name: str, worker: Worker, outputs: Outputs, inputs: Mapping[str, CameraInput]) -> None:
+    def __init__(
+        self, name: str, worker: Worker, outputs: Outputs, inputs: Mapping[str, CameraInput], replayed: bool
+    ) -> None:
+        self._replayed = replayed
         self._name, self._worker, self._outputs, self._inputs = name, worker, outputs, inputs
         self._history: dict[str, deque[tuple[float, Counter[str]]]] = {part: deque() for part in (*inputs, "")}
         self._logged: dict[str, str] = {}
@@ -61,7 +64,9 @@ class Health:
             values["GPU memory (MB)"] = torch.cuda.memory_reserved(network.device) / 1e6
         if recorder:
             values["messages not recorded"] = recorder.dropped
-        patience = _PATIENCE + 3 * worker.longest_cycle if worker.longest_cycle else _FIRST_FRAME_PATIENCE
+        patience = _PATIENCE + 3 * worker.longest_cycle
+        if not worker.longest_cycle or (network.building and not worker.shed_learning):
+            patience = _FIRST_FRAME_PATIENCE
         level, message = OK, "running"
         if worker.failure:
             level, message = ERROR, f"the worker is dead ({worker.failure}); deactivate and activate the node"
@@ -119,7 +124,8 @@ class Health:
         waiting = not self._worker.shed_learning and self._worker.busy_since is not None
         patience = max(_PATIENCE, 2 * source.interval, 2 * self._worker.longest_cycle)
         if time.monotonic() - source.last_frame > patience and not waiting:
-            level, message = ERROR, f"no frames: {source.silence()}"
+            replayed = self._replayed or source.is_replayed()
+            level, message = (WARN, "no frames from the bag") if replayed else (ERROR, f"no frames: {source.silence()}")
         elif recent["lost"] > 0.2 * recent["frames"]:
             level, message = WARN, f"frames on {source.topic} are lost in transport. {remedy()}"
             _log.warning("%s", message, extra={"kind": (name, "lost")})

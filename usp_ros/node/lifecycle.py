@@ -137,7 +137,9 @@ class UspNode(LifecycleNode):
             path = Path(chosen.node.record).expanduser() / f"usp_{datetime.now():%Y%m%d_%H%M%S_%f}"
             pipeline.outputs.start_recording(Recorder(path))
             _log.info("recording to %s", path)
-        pipeline.health = diagnostics.Health(self._title, pipeline.worker, pipeline.outputs, pipeline.inputs)
+        pipeline.health = diagnostics.Health(
+            self._title, pipeline.worker, pipeline.outputs, pipeline.inputs, chosen.node.replayed
+        )
         topics = ", ".join(source.topic for source in pipeline.inputs.values())
         network = adapter.network
         where = f"{network.device}, {network.precision}, {adapter.engine}"

@@ -10,11 +10,12 @@ from sensor_msgs.msg import CompressedImage, Image
 from std_msgs.msg import ColorRGBA, Header
 
 from usp_ros.data.bag_writer import image_fields
+from usp_ros.data.images import encode_file
 from usp_ros.msg import Labels
+from usp_ros.node.autoware import run_lengths
 from usp_ros.palette import palette
 
 IMAGE_CLASSES = {"sensor_msgs/msg/Image": Image, "sensor_msgs/msg/CompressedImage": CompressedImage}
-STATUS_TYPE = "usp_ros/msg/FrameStatus"
 
 
 def latched(depth: int = 1) -> QoSProfile:
@@ -22,12 +23,31 @@ def latched(depth: int = 1) -> QoSProfile:
 
 
 def image_message(header: Header, pixels: np.ndarray) -> Image:
+    message = Image(header=header, **image_fields(pixels))
+    message.data = _array(pixels)
+    return message
+
+
+def compressed_message(header: Header, pixels: np.ndarray) -> CompressedImage:
+    """As image_transport writes it. Ids and levels must stay exact, so one channel goes as PNG."""
+    codec, encoding, stored = ("jpeg", "rgb8", "bgr8") if pixels.ndim == 3 else ("png", "mono8", "mono8")
+    message = CompressedImage(header=header, format=f"{encoding}; {codec} compressed {stored}")
+    message.data = _array(encode_file(pixels, f".{codec}", jpeg_quality=80))
+    return message
+
+
+def run_length_message(header: Header, mask: np.ndarray, ids: np.ndarray) -> Image:
+    """Autoware's: the fields are the whole mask's, and only the data is coded."""
+    message = Image(header=header, **image_fields(mask))
+    message.data = array.array("B", run_lengths(mask, ids))
+    return message
+
+
+def _array(values: np.ndarray) -> array.array:
     # Anything but an array.array is checked byte by byte, which takes half a second at 1080p.
     data = array.array("B")
-    data.frombytes(np.ascontiguousarray(pixels).data.cast("B"))
-    message = Image(header=header, **image_fields(pixels))
-    message.data = data
-    return message
+    data.frombytes(np.ascontiguousarray(values).data.cast("B"))
+    return data
 
 
 def labels_message(names: Sequence[str]) -> Labels:

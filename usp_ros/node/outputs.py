@@ -11,14 +11,17 @@ from typing import Any
 import numpy as np
 from rclpy.node import Node
 from rclpy.qos import QoSProfile
-from sensor_msgs.msg import CameraInfo, Image
-from std_msgs.msg import Header
+from sensor_msgs.msg import CameraInfo, CompressedImage, Image
+from std_msgs.msg import Header, String
 
 from usp_ros.adapt.adapter import Adapter, Decision
 from usp_ros.adapt.prediction import Prediction
+from usp_ros.adapt.status import Statuses
 from usp_ros.data.decode import decode, has_16_bit_words
 from usp_ros.msg import FrameStatus
-from usp_ros.node.messages import image_message, label_info_message, labels_message, latched
+from usp_ros.node.autoware import autoware_ids
+from usp_ros.node.compressor import Compressor
+from usp_ros.node.messages import image_message, label_info_message, labels_message, latched, run_length_message
 from usp_ros.node.qos import Overrides
 from usp_ros.node.recorder import Recorder
 from usp_ros.node_settings import CameraSettings
@@ -27,8 +30,10 @@ from usp_ros.render import PICTURES, Painter
 from usp_ros.runtime.slots import Arrival
 
 _log = logging.getLogger(__name__)
-_TOPICS = {"mask": Image, "status": FrameStatus, "camera_info": CameraInfo} | dict.fromkeys(PICTURES, Image)
-_RECORDED_PICTURES = ("confidence", "overlay")
+_COMPRESSED = ("mask", *(name for name in PICTURES if name != "entropy"))  # no codec of image_transport's takes floats
+_TOPICS = {"status": FrameStatus, "camera_info": CameraInfo} | dict.fromkeys(("mask", "mask_rle", *PICTURES), Image)
+_TOPICS |= {f"{name}/compressed": CompressedImage for name in _COMPRESSED}
+_RECORDED_PICTURES = ("confidence", "overlay", "adapted_mask")
 
 
 def _load_bridge() -> Any:
@@ -50,20 +55,22 @@ class Tally:
         self.counts: Counter[str] = Counter()
         self.latencies: deque[float] = deque(maxlen=200)
         self.status: FrameStatus | None = None
-        self.events: deque[str] = deque(maxlen=64)
 
 
 class Outputs:
     def __init__(self, node: Node, adapter: Adapter, cameras: dict[str, CameraSettings], overrides: Overrides) -> None:
-        self._node, self._adapter, self._overrides = node, adapter, overrides
+        self._node, self._overrides = node, overrides
         self.cameras = cameras
         self.recorder: Recorder | None = None
         self.tallies = {name: Tally() for name in cameras}
-        labels = adapter.network.checkpoint.labels
+        labels = adapter.labels
+        self._statuses, self._autoware_ids = Statuses(adapter), autoware_ids(labels)
+        self._compressor: Compressor | None = None
         self._painter = Painter(labels, adapter.network.device)
         self._all: list[Any] = []
         self._publishers: dict[str, dict[str, Any]] = {}
         self._constants = {
+            "class_map": String(data=adapter.class_map.to_json()) if adapter.class_map else None,
             "labels": labels_message(labels),
             "label_info": label_info_message(labels),
             "legend": image_message(Header(), legend(labels)),
@@ -82,14 +89,21 @@ class Outputs:
             }
             for name in self.cameras
         }
+        self._compressor = Compressor(self._painter, len(self.cameras), self._publish)
+        if self._constants["label_info"] is None:
+            _log.info("label_info, which Nav2's layer needs, is not published, because vision_msgs is not installed")
 
     def close(self) -> None:
+        if self._compressor:
+            self._compressor.close()
         for publisher in self._all:
             self._node.destroy_publisher(publisher)
 
     def start_recording(self, recorder: Recorder) -> None:
         self.recorder = recorder
-        recorder.add(self._node.resolve_topic_name("~/labels"), self._constants["labels"])
+        for topic in ("labels", "class_map"):
+            if message := self._constants[topic]:
+                recorder.add(self._node.resolve_topic_name(f"~/{topic}"), message)
 
     def pass_on(self, camera: str, info: CameraInfo) -> None:
         self._informed.add(camera)
@@ -101,7 +115,7 @@ class Outputs:
     def refuse(self, arrival: Arrival, reason: str) -> None:
         _log.warning("%s: refused a frame: %s", arrival.camera, reason, extra={"kind": (arrival.camera, reason[:16])})
         self.tallies[arrival.camera].counts["bad"] += 1
-        self._send_status(arrival, refused=True, reason=reason, model_revision=self._adapter.revision)
+        self._send_status(arrival, self._statuses.refused(arrival.camera, reason, arrival.skipped))
 
     def send_mask(self, arrival: Arrival, prediction: Prediction) -> None:
         self._send(arrival.camera, "mask", image_message(arrival.message.header, prediction.mask))
@@ -114,49 +128,35 @@ class Outputs:
             _log.warning("%s: %s", camera, reason, extra={"kind": (camera, "bit depth")})
         tally.counts.update(masks=1, learned=decision.sample is not None, shed=decision.shed, rested=decision.rests)
         tally.latencies.append(self._latency[camera])
-        self._send_status(
-            arrival,
-            trusted=not reason,
-            reason=reason,
-            latency_ms=1e3 * self._latency[camera],
-            network_ms=1e3 * prediction.network_seconds,
-            mean_entropy=prediction.mean_entropy,
-            learned=decision.sample is not None,
-            shedding=decision.shed,
-            model_revision=prediction.revision,
-            disagreement=prediction.disagreement,
-        )
+        status = self._statuses.answered(prediction, decision, self._latency[camera], arrival.skipped)
+        self._send_status(arrival, status | {"reason": reason})
         if camera in self.latched_infos and camera not in self._informed:  # sent once, but wanted with each mask
             info = copy.deepcopy(self.latched_infos[camera])
             info.header.stamp = arrival.message.header.stamp
             self._send(camera, "camera_info", info)
         self._informed.discard(camera)
-        recorded = _RECORDED_PICTURES if self.recorder else ()
-        wanted = [
-            name for name in PICTURES if name in recorded or self._publishers[camera][name].get_subscription_count()
-        ]
-        for name, picture in self._painter.paint(prediction, wanted).items():
-            self._send(camera, name, image_message(arrival.message.header, picture))
+        self._send_pictures(arrival.message.header, prediction)
 
-    def _send_status(self, arrival: Arrival, **fields: Any) -> None:
-        adapter, tally = self._adapter, self.tallies[arrival.camera]
-        while adapter.events:  # they concern the shared model, so every camera tells of them
-            event = str(adapter.events.popleft())
-            for each in self.tallies.values():
-                each.events.append(event)
+    def _send_status(self, arrival: Arrival, fields: dict[str, Any]) -> None:
+        tally = self.tallies[arrival.camera]
         tally.counts["skipped"] += arrival.skipped
-        tally.status = FrameStatus(
-            header=arrival.message.header,
-            frames_skipped=arrival.skipped,
-            loss=adapter.loss,
-            events=list(tally.events),
-            method=adapter.settings.method,
-            preset=adapter.settings.preset,
-            mode=adapter.settings.mode,
-            **fields,
-        )
-        tally.events.clear()
+        tally.status = FrameStatus(header=arrival.message.header, **fields)
         self._send(arrival.camera, "status", tally.status)
+
+    def _send_pictures(self, header: Header, prediction: Prediction) -> None:
+        camera, publishers = prediction.camera, self._publishers[prediction.camera]
+        wanted = {topic for topic, publisher in publishers.items() if publisher.get_subscription_count()}
+        wanted |= {*_RECORDED_PICTURES} if self.recorder else set()
+        if self._compressor and (names := [name for name in _COMPRESSED if f"{name}/compressed" in wanted]):
+            self._compressor.add(header, prediction, names)
+        if "mask_rle" in wanted:
+            self._publish(camera, "mask_rle", run_length_message(header, prediction.mask, self._autoware_ids))
+        for name, picture in self._painter.paint(prediction, [name for name in PICTURES if name in wanted]).items():
+            (self._publish if name == "image" else self._send)(camera, name, image_message(header, picture))
+
+    def _publish(self, camera: str, topic: str, message: Any) -> None:
+        """For what a recording holds in another form."""
+        self._publishers[camera][topic].publish(message)
 
     def _send(self, camera: str, topic: str, message: Any) -> None:
         publisher = self._publishers[camera][topic]

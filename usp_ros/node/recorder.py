@@ -2,7 +2,6 @@
 
 import logging
 import queue
-import re
 import threading
 import time
 from collections.abc import Callable
@@ -10,29 +9,16 @@ from pathlib import Path
 from typing import Any
 
 from rclpy.serialization import serialize_message
-from rosbags.typesys import get_types_from_msg
 
 from usp_ros.data.bag_writer import open_writer
-from usp_ros.data.message_types import TYPES
 from usp_ros.data.storage import Topic
 from usp_ros.errors import DataError
-from usp_ros.msg import FrameStatus
 
 _log = logging.getLogger(__name__)
 
 
 def type_name(kind: type) -> str:
     return f"{kind.__module__.partition('.')[0]}/msg/{kind.__name__}"
-
-
-def _definition(kind: Any) -> str:
-    """A generated class's fields in .msg syntax, which is what a bag stores for its viewers."""
-    spelling = {"boolean": "bool", "float": "float32"}
-    fields = kind.get_fields_and_field_types().items()
-    return "\n".join(f"{re.sub('sequence<(.*)>', lambda m: m[1] + '[]', spelling.get(t, t))} {n}" for n, t in fields)
-
-
-TYPES.register(get_types_from_msg(_definition(FrameStatus), type_name(FrameStatus)))
 
 
 class Recorder:

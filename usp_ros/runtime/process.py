@@ -8,23 +8,20 @@ import sys
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
 _GLIBC = platform.libc_ver()[0] == "glibc"
-# The last two are GNU's and LLVM's defaults. Without them, an active thread would spin on while the node is idle.
-_OPENMP_WAITING = {"OMP_WAIT_POLICY": "ACTIVE", "GOMP_SPINCOUNT": "300000", "KMP_BLOCKTIME": "200"}
+# OpenMP's threads spin between torch's operations, but not on into the engine's turn, which has threads of its own.
+_OPENMP_WAITING = {"OMP_WAIT_POLICY": "ACTIVE", "GOMP_SPINCOUNT": "20000", "KMP_BLOCKTIME": "1"}
 
 
 def tune() -> None:
+    """Call before torch is imported."""
+    if _OPENMP_WAITING.keys().isdisjoint(os.environ):
+        os.environ.update(_OPENMP_WAITING)
     # A thread that is busy in Python otherwise keeps a callback waiting 5 ms for each turn.
     sys.setswitchinterval(0.001)
     if _GLIBC:
         # Reuse freed buffers: by default each large one goes back to the kernel, and is paged in again.
         for option, value in ((_M_TRIM_THRESHOLD, -1), (_M_MMAP_MAX, 0), (_M_ARENA_MAX, 1)):
             ctypes.CDLL(None).mallopt(option, value)
-
-
-def keep_threads_awake() -> None:
-    """Call before torch is imported. The node's OpenMP threads outnumber the cores, and would sleep too soon."""
-    if _OPENMP_WAITING.keys().isdisjoint(os.environ):
-        os.environ.update(_OPENMP_WAITING)
 
 
 def return_memory() -> None:

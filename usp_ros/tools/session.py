@@ -16,7 +16,9 @@ from rcl_interfaces.srv import GetParameters, SetParameters
 from rclpy.executors import SingleThreadedExecutor
 from rclpy.node import Node
 from rclpy.parameter import Parameter
+from rclpy.qos import QoSProfile
 
+from usp_ros.data.message_types import STATUS
 from usp_ros.errors import SettingError, UspError
 from usp_ros.node.context import init
 from usp_ros.runtime.interrupts import held_back
@@ -76,6 +78,17 @@ class Tool:
         result = self.call(f"{node}/set_parameters", SetParameters, timeout, parameters=parameters).results[0]
         if not result.successful:
             raise SettingError(result.reason)
+
+    def camera_prefixes(self) -> list[str]:
+        """Of every usp node's cameras, such as /usp/camera."""
+        named = [name for name, kinds in self.node.get_topic_names_and_types() if STATUS in kinds]
+        statuses = [name for name in named if name.endswith("/status") and self.node.count_publishers(name)]
+        return sorted(name.removesuffix("/status") for name in statuses)
+
+    def matching_qos(self, topic: str, depth: int = 20) -> QoSProfile:
+        publishers = self.node.get_publishers_info_by_topic(topic)
+        offered = {"reliability": publishers[0].qos_profile.reliability} if publishers else {}
+        return QoSProfile(depth=depth, **offered)
 
     def close(self) -> None:
         self._executor.shutdown()

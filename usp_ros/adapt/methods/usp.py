@@ -57,6 +57,10 @@ class Usp(Method):
         image = image if prompt is None else image.add_(prompt)
         return Segmented(self.network.logits(self._served.segmenter, image, own.get("offsets")), hint, prompt)
 
+    def adapted(self, sample: Sample) -> Segmenter:
+        own = self._weathers(self._served.copy, sample.camera).recall(sample.look)
+        return self.network.offsets.applied(self._served.segmenter, own.get("offsets"))
+
     def learn(self, sample: Sample, pause: Pause) -> Step:
         trainer, camera = self.trainer, sample.camera
         memory, own = (
@@ -66,6 +70,7 @@ class Usp(Method):
         visit, network = memory.visit(sample.look), Learned(trainer.student.network)
         own.copy_from(Learned(cameras={camera: visit.own}))
         trainer.forget_momentum(own, kept=visit.continued)
+        self._dropout: tuple[Tensor, ...] = ()
         stride = shift = sample.look.new_zeros(())
         if sample.source:
             shift = memory.shift(visit, self._shift(sample.source, sample))
@@ -80,7 +85,7 @@ class Usp(Method):
             network.move_towards(trainer.initial, changed.float())
         trainer.update_teacher(self.settings.teacher_momentum)
         memory.store(visit, sample.look, shift, own.cameras[camera])
-        return Step(loss, stride, shift, changed)
+        return Step(loss, stride, shift, changed, *self._dropout)
 
     def _bounded_step(
         self, sample: Sample, pause: Pause, student: Learned, source: Tensor, shift: Tensor
@@ -143,7 +148,8 @@ class Usp(Method):
             prompt = self.prompt(own, sample.image, sample.hint)
             if dropout and settings.prompt_keep < 1:
                 draws = torch.rand(image.shape[2:], generator=dropout).to(image.device)
-                prompt = drop(prompt, draws, settings.prompt_keep, settings.prompt_threshold)
+                whole, prompt = prompt.detach(), drop(prompt, draws, settings.prompt_keep, settings.prompt_threshold)
+                self._dropout = ((prompt != whole).sum(), whole.max())
             image = image + prompt  # Eq. 5
         return image, own.get("offsets")
 

@@ -38,13 +38,16 @@ class Engine:
     def __init__(self, runtime: Runtime, program: Program) -> None:
         self.runtime, self.program = runtime, program
         self.problem = ""  # why it is not used
+        self.building = False
         self._builds: dict[object, Future[Function | None]] = {}
 
     def ready(self, inputs: Sequence[Tensor], wait: bool) -> Function | None:
         """The compiled function for inputs like these. None while it is being built, and if it is refused."""
         size = tuple(inputs[0].shape)
         if size not in self._builds and len(self._builds) < _MOST_SIZES and not self.problem:
+            self.building = True
             self._builds[size] = start(lambda: self._build(inputs), wait)
+            self._builds[size].add_done_callback(lambda _: setattr(self, "building", False))
         return outcome(self._builds.get(size), wait)
 
     def graph(self, inputs: Sequence[Tensor]) -> AbstractContextManager[Path]:

@@ -55,22 +55,23 @@ class Int8:
         return quantised
 
     @contextmanager
-    def calibrated(self, frames: Sequence[Inputs]) -> Iterator[Function]:
+    def calibrated(self, frames: Sequence[Inputs], smooth: bool = False) -> Iterator[Function]:
         """Not yet checked. If the block fails, the calibration is not kept."""
 
         def write(folder: Path) -> None:
             _log.info("calibrating int8 on %d frames", len(frames))
             with self.exact.graph(frames[0]) as source:
-                quantise(source / self.exact.runtime.file, frames, folder / _QUANTISED, ours=True)
+                quantise(source / self.exact.runtime.file, frames, folder / _QUANTISED, ours=True, smooth=smooth)
             return_memory()
 
-        with cached(("int8", self.exact.program.identity(), tuple(frames[0][0].shape)), write) as folder:
+        with cached(("int8", self.exact.program.identity(), tuple(frames[0][0].shape), smooth), write) as folder:
             yield self.exact.runtime.compile(folder / _QUANTISED)
 
     def _built(self, exact: Function, frames: Sequence[Inputs]) -> Function | None:
-        for _ in ("a calibration from an earlier run", "one on these frames"):
+        # SmoothQuant tames outlying channels, but costs a SegFormer most of the speed, so it is the second try.
+        for smooth in (False, True):
             try:
-                with self.calibrated(frames[:CALIBRATION_FRAMES]) as quantised:
+                with self.calibrated(frames[:CALIBRATION_FRAMES], smooth) as quantised:
                     self._compare(quantised, exact, frames[CALIBRATION_FRAMES:])
                 _log.info("int8 serves the masks; %.1f%% of their pixels differ", 100 * self._stray())
                 self.serving = True
@@ -101,7 +102,7 @@ class Int8:
         _log.warning("going on in %s, without int8: %s", self.exact.runtime.precision, problem)
 
 
-def quantise(source: Path, frames: Sequence[Inputs], target: Path, *, ours: bool = False) -> None:
+def quantise(source: Path, frames: Sequence[Inputs], target: Path, *, ours: bool = False, smooth: bool = True) -> None:
     """Unless the graph is `ours`, with NNCF's usual choice of layers."""
     library = openvino()
     import nncf
@@ -110,6 +111,9 @@ def quantise(source: Path, frames: Sequence[Inputs], target: Path, *, ours: bool
     model = library.Core().read_model(source)
     data = nncf.Dataset([[tensor.detach().contiguous().numpy() for tensor in inputs] for inputs in frames])
     options = {"ignored_scope": nncf.IgnoredScope(_kept_exact(model), validate=False)} if ours else {}
+    if not smooth:
+        alphas = nncf.AdvancedSmoothQuantParameters(matmul=-1)
+        options["advanced_parameters"] = nncf.AdvancedQuantizationParameters(smooth_quant_alphas=alphas)
     with redirect_stdout(io.StringIO()):  # its progress bars
         quantised = nncf.quantize(
             model, data, subset_size=len(frames), model_type=nncf.ModelType.TRANSFORMER, **options

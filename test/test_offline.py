@@ -1,0 +1,143 @@
+"""`usp process` on every source, partly labelled data, class maps, and the paper's figures."""
+
+import json
+import shutil
+from pathlib import Path
+
+import av
+import numpy as np
+import pytest
+from helpers import ROOT, default_adapter, drive, predict
+from PIL import Image
+from rosbags.typesys import get_types_from_msg
+
+from usp_ros.api import AdaptiveSegmenter
+from usp_ros.bench.report import window_middles
+from usp_ros.class_map import ClassMap
+from usp_ros.data.bag_reader import Bag
+from usp_ros.data.bag_writer import header, image_message, open_writer
+from usp_ros.data.cameras import camera_names, cameras_among
+from usp_ros.data.decode import decode_mask
+from usp_ros.data.demo_drive import CLASSES
+from usp_ros.data.message_types import TYPES
+from usp_ros.errors import SettingError
+
+DEMO = ("--model", "demo")
+MERGED = "drivable=road, vehicle = Car, person=person, other=*"
+
+
+def result(path):
+    return json.loads(Path(path).read_text())
+
+
+def test_every_camera_is_processed_in_one_pass_and_the_state_can_be_deployed(usp, drives, tmp_path):
+    frames = {"front": [f.image for f in drives["fog"][:5]], "rear": [f.image for f in drives["night"][:5]]}
+    with open_writer(tmp_path / "bag", "mcap") as bag:
+        for number in range(4):
+            for name, images in frames.items():
+                bag.write(f"/{name}/image_raw", number, image_message(header(0), images[number]))
+    words = ["process", "bag", "out", "--masks", "masks", "--save-state", "state", "--video", "both.mp4", *DEMO]
+    assert "wrote 8 masks" in usp(*words)
+    deployed = AdaptiveSegmenter.from_pretrained("demo", cameras=list(frames))
+    deployed.load(tmp_path / "state")
+    with Bag(tmp_path / "out") as out:
+        for name, images in frames.items():
+            alone = [prediction.mask for prediction in drive(default_adapter(), images)]
+            assert np.array_equal([decode_mask(m) for _, m in out.messages(f"/usp/{name}/mask")], alone[:4])
+            assert np.array_equal(Image.open(tmp_path / f"masks/{name}/0-4.png"), alone[3])  # all stamps are 0
+            assert [status.learned for _, status in out.messages(f"/usp/{name}/status")] == [True] * 4
+            assert np.array_equal(deployed(images[4], camera=name).mask, alone[4])
+        assert out.cameras() == ["/front/image_raw", "/rear/image_raw"]
+    with av.open(str(tmp_path / "both.mp4")) as video:
+        assert (video.streams.video[0].codec.name, video.streams.video[0].pix_fmt) == ("h264", "yuv420p")
+
+    assert "exists already" in usp("process", "bag", "--save-state", "state", *DEMO, fails=True)
+    again = ["process", "bag", "--load-state", "state", "--save-state", "state", *DEMO]
+    assert "cameras" in usp(*again, "--camera", "left=/front/image_raw", fails=True)
+    assert "8 masks" in usp(*again) and "4 masks" in usp("process", "both.mp4", "--masks", "of video", *DEMO)
+
+
+def test_a_shadow_trial_on_a_dataset_is_scored_later(usp, acdc, tmp_path):
+    usp("process", acdc, "out", "--masks", "masks", "--set", "mode=shadow", *DEMO)
+    for topic, method in (("mask", "source"), ("adapted_mask", "usp")):
+        usp("score", "out", "--recorded", "out", "--mask-topic", f"/usp/camera/{topic}", "--json", "later.json")
+        usp("evaluate", acdc, "--method", method, "--json", f"{method}.json", *DEMO)
+        assert result("later.json")["mean_miou"] == pytest.approx(result(f"{method}.json")["mean_miou"])
+    assert result("later.json")["method"] == "usp"
+    assert (tmp_path / "masks/fog/GOPR0001_frame_000000_rgb_anon_adapted.png").exists()
+
+
+def test_partly_labelled_frames_are_all_run_and_only_those_with_labels_scored(usp, acdc, tmp_path, caplog):
+    root = shutil.copytree(acdc, tmp_path / "partly")
+    for label in [*sorted(root.glob("gt/fog/**/*.png"))[:4], *root.glob("gt/night/**/*.png")]:
+        label.unlink()
+    assert "12 frames with 2 labels" in usp("bag", root, "bag") and "4 of 6 frames have no label" in caplog.text
+    for source in (root, "bag"):
+        usp("evaluate", source, "--json", "r.json", *DEMO)
+        rows = result("r.json")["results"]
+        assert [(row["frames"], row["unlabelled"], row["learned"]) for row in rows] == [(2, 4, 6), (0, 6, 6)]
+        assert result("r.json")["mean_miou"] == rows[0]["miou"]
+
+
+@pytest.mark.parametrize(
+    ("topics", "names"),
+    [
+        (["/a/image_raw", "/a/image_raw/compressed", "/car/usp/a/mask", "/car/usp/a/overlay"], ["camera"]),
+        (["/s/cam_left/image_raw/compressed", "/s/cam_right/image_rect"], ["cam_left", "cam_right"]),
+        (["/zed/0/image", "/zed/1/image"], ["camera0", "camera1"]),
+        (["/cam/image_raw", "/cam/image_rect"], ["image_raw", "image_rect"]),
+    ],
+)
+def test_cameras_are_found_and_named(topics, names):
+    assert list(camera_names(cameras_among(topics))) == names
+
+
+@pytest.mark.parametrize("name", ["FrameStatus", "Labels"])
+def test_bags_get_the_definitions_in_msg(name):
+    kind = f"usp_ros/msg/{name}"
+    assert get_types_from_msg((ROOT / f"msg/{name}.msg").read_text(), kind)[kind] == TYPES.fielddefs[kind]
+
+
+def test_a_class_map_sums_probabilities_and_changes_nothing_that_is_learned(make_adapter, fog):
+    merged, plain = (drive(make_adapter(**chosen), fog[:3])[-1] for chosen in ({"class_map": MERGED}, {}))
+    others = [index for index, name in enumerate(CLASSES) if name not in ("road", "car", "person")]
+    assert np.allclose(merged.logits.softmax(1)[0, 3], plain.logits.softmax(1)[0, others].sum(0), atol=1e-5)
+    assert merged.sample.logits.equal(plain.sample.logits) and merged.mask.max() == 3
+    assert (predict(make_adapter(class_map=MERGED), 0 * fog[0]).mask == 255).all()
+    assert AdaptiveSegmenter.from_pretrained("demo", class_map=["street=road+sidewalk"]).labels == [
+        "street",
+        *CLASSES[2:],
+    ]
+
+
+def test_scores_follow_a_class_map_offline_and_in_a_recording(usp, acdc):
+    chosen = [*DEMO, "--set", f"class_map={MERGED}"]
+    usp("evaluate", acdc, "--json", "offline.json", *chosen)
+    usp("process", acdc, "out", *chosen)
+    usp("score", "out", "--recorded", "out", "--json", "recorded.json")
+    offline, recorded = (result(f"{name}.json")["results"][0]["class_iou"] for name in ("offline", "recorded"))
+    assert offline == recorded and list(offline) == ["drivable", "vehicle", "person", "other"]
+    assert offline["other"] > 80 and offline["drivable"] > 70
+
+
+@pytest.mark.parametrize(
+    ("rules", "cause"),
+    [(["a=lorry"], "has: road"), (["a=car", "b=car"], "twice"), (["a=car", "a=sky"], "two"), (["car=sky"], "add it")],
+)
+def test_a_wrong_class_map_is_refused(rules, cause):
+    with pytest.raises(SettingError, match=cause):
+        ClassMap(CLASSES, rules)
+
+
+def test_a_shipped_sweep_is_plotted_and_says_whether_dropout_fired(usp, acdc, tmp_path):
+    small = [*DEMO, "--size", "64x64", "--set", "scales=0.5,1", "--set", "engine=torch"]
+    assert "dropout fired in 0 of 6 steps" in usp("evaluate", acdc, "--experiment", "p_sweep", *small)
+    assert "fired in 12 of 12" in usp("evaluate", acdc, "--preset", "paper", "--set", "prompt_threshold=0.3", *small)
+    usp("report", *(tmp_path / "results/p_sweep").glob("*.json"))
+    html = (tmp_path / "report.html").read_text()
+    assert all(words in html for words in ("mIoU against prompt_keep", "adapted attention", "scale 0.5", "fired in 0"))
+    assert "tau_sweep" in usp("evaluate", acdc, "--experiment", "absent", fails=True)
+
+
+def test_a_timelines_points_lie_inside_their_condition():
+    assert window_middles([[20, 1.0], [40, 2.0], [41, 3.0]]) == [(10, 1.0), (30, 2.0), (40.5, 3.0)]
