@@ -8,13 +8,14 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from helpers import default_adapter, drive, miou, predict
+from helpers import ROOT, default_adapter, drive, miou, predict
 from test_worker import Recording
 
 from usp_ros.adapt import state
 from usp_ros.adapt.adapter import Adapter
 from usp_ros.api import AdaptiveSegmenter
 from usp_ros.errors import ModelError
+from usp_ros.model.checkpoint import load_checkpoint
 from usp_ros.model.engines import cache, engine, int8, runtimes
 from usp_ros.model.engines.tracing import write_onnx
 from usp_ros.model.lean import TiledAttention
@@ -158,6 +159,15 @@ def test_an_exported_onnx_file_gives_the_frozen_nodes_masks(usp, fog, tmp_path, 
         assert (result.mask == predict(adapter, fog[4]).mask).mean() > 0.999
 
 
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_state_exports_as_onnx(usp, tmp_path, version):
+    stored = ROOT / "test/stored"
+    words = ["export", stored / f"state_v{version}.safetensors", "old.onnx", "--model", stored / "model"]
+    cameras = state.read(words[1], load_checkpoint(str(stored / "model"))).values["cameras"]
+    usp(*words, "--size", "64x64", "--camera", next(iter(cameras)))
+    assert load_checkpoint("old.onnx").labels == load_checkpoint(str(stored / "model")).labels
+
+
 def test_another_tools_onnx_file_is_scored_once_it_is_described(usp, acdc, network, tmp_path):
     checkpoint, file = network.checkpoint, tmp_path / "other.onnx"
     write_onnx(checkpoint.plain(), {"input": probe(320, 192)}, file)
@@ -190,7 +200,7 @@ def test_learning_rests_only_where_it_is_behind_and_has_settled_and_wakes_at_a_c
         learned, busy = [], 0
         for image in images:
             prediction = predict(adapter, image)
-            decision = adapter.apply(prediction, adapter.observe(prediction), room=busy <= 0)
+            decision = adapter.apply(prediction, adapter.observe(prediction), room=busy <= 0, live=True)
             if decision.sample:
                 adapter.commit(adapter.learn(decision.sample))
             busy = every - 1 if decision.sample else busy - 1
@@ -202,4 +212,5 @@ def test_learning_rests_only_where_it_is_behind_and_has_settled_and_wakes_at_a_c
     slow = make_adapter()
     learned = run(slow, 5 * fog, 2)
     assert learned[:24].sum() == 12 and not learned[-24:].any()
+    assert slow.follow_up(predict(slow, fog[0])).sample  # in lockstep it never rests
     assert run(slow, night[:12], 2).sum() >= 5

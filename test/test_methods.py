@@ -116,7 +116,7 @@ def test_without_the_entropy_the_prompt_ignores_the_hint(make_adapter, fog):
 
 
 @pytest.mark.parametrize("learn", ["light", "all"])
-def test_cameras_share_a_batch_but_not_a_prompt(make_adapter, fog, learn):
+def test_cameras_share_a_model_but_not_a_prompt(make_adapter, fog, learn):
     adapter = make_adapter(cameras=("left", "right", "rear"), learn=learn)
     drive(adapter, fog[:3], "left")
     strengths = {name: adapter.trainer.student.cameras[name]["strengths"] for name in adapter.cameras}

@@ -27,7 +27,7 @@ from usp_ros.data.sources import open_dataset
 from usp_ros.data.storage import Topic
 from usp_ros.errors import DataError
 
-SOURCE = ["--model", "demo", "--method", "source"]
+SOURCE = ["--model", "demo", "--method", "source", "--set", "engine=torch"]
 NOETIC = get_typestore(Stores.ROS1_NOETIC)
 
 

@@ -151,15 +151,20 @@ class Adapter:
         rests = history.waited < settings.learn_every or (settings.guard and camera.standing(look))
         return Decision(distrust, sample=None if rests else adapted.sample)
 
-    def apply(self, prediction: Prediction, decision: Decision, *, idle: bool = True, room: bool = True) -> Decision:
-        """Carry a decision out, as far as the learning thread is `idle` and has `room` for a sample."""
+    def apply(
+        self, prediction: Prediction, decision: Decision, *, idle: bool = True, room: bool = True, live: bool = False
+    ) -> Decision:
+        """Carry a decision out, as far as the learning thread is `idle` and has `room` for a sample.
+
+        Only for a `live` caller, whose frames do not wait, may learning rest.
+        """
         if prediction.revision < self._restored[prediction.camera] or (decision.roll_back and not idle):
             return Decision(decision.distrust)
         if decision.roll_back:
             self._roll_back(prediction.camera, _NOT_FINITE)
         if decision.sample:
             camera = self.cameras[prediction.camera]
-            if camera.settling.rests(prediction.shadow or prediction, room):
+            if live and camera.settling.rests(prediction.shadow or prediction, room):
                 return Decision(decision.distrust, rests=True)
             if not room:
                 return Decision(decision.distrust, shed=True)

@@ -15,7 +15,7 @@ _LONGEST_REST = 200  # frames; then one step measures the shift again
 
 class Settling:
     def __init__(self) -> None:
-        self._behind = False  # whether a frame has come since the last step began, and found it running
+        self._overran = [False, False]  # of the last two steps: whether a frame came while it ran
         self._steps: deque[tuple[float, float]] = deque(maxlen=_STEPS)
         self._scene: np.ndarray | None = None  # the look, and the mean entropy
         self._rest_began: np.ndarray | None = None
@@ -32,20 +32,21 @@ class Settling:
 
     def rests(self, prediction: Prediction, room: bool) -> bool:
         """Ask for each frame that could be learned from, with whether the learner has room for it."""
-        self._behind |= not room
+        self._overran[1] |= not room
         scene = np.append(prediction.look.weather, prediction.mean_entropy)
         self._scene = scene if self._scene is None else self._scene + _FRAME_SHARE * (scene - self._scene)
         if self._rest_began is not None:
             change = self._scene - self._rest_began
             if np.linalg.norm(change[:-1]) > _LOOK_CHANGE or abs(change[-1]) > _ENTROPY_CHANGE:
                 self.wake()
-        if not (self._behind and self._settled()):
+        if not (all(self._overran) and self._settled()):
             self._rest_began = None
         elif self._rested < _LONGEST_REST:
             self._rest_began = self._scene if self._rest_began is None else self._rest_began
             self._rested += 1
             return True
-        self._rested, self._behind = 0, not room
+        if room:
+            self._rested, self._overran = 0, [self._overran[1], False]
         return False
 
     def _settled(self) -> bool:

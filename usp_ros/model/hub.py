@@ -10,6 +10,7 @@ from huggingface_hub import constants, hf_hub_download, try_to_load_from_cache
 from huggingface_hub.utils import EntryNotFoundError, LocalEntryNotFoundError
 
 _log = logging.getLogger(__name__)
+_DESCRIPTIONS = ("config.json", "preprocessor_config.json")
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 _REPORT_SECONDS = 3.0
 
@@ -20,11 +21,12 @@ def fetch(name: str) -> Path | None:
     Given a name whose weights are a .bin, transformers would also fetch a converted copy. And a model that is
     already here is not asked about again, so a vehicle's weights never change under its saved states.
     """
-    found = [try_to_load_from_cache(name, file) for file in ("config.json", *_WEIGHTS)]
-    if isinstance(found[0], str) and any(isinstance(file, str) for file in found[1:]):
-        return Path(found[0]).parent
-    hf_hub_download(name, "config.json")
-    _download(name, "preprocessor_config.json")
+    # Each is a path, None if unknown, or a mark that the model has no such file.
+    config, processor, *weights = (try_to_load_from_cache(name, file) for file in (*_DESCRIPTIONS, *_WEIGHTS))
+    if isinstance(config, str) and processor is not None and any(isinstance(file, str) for file in weights):
+        return Path(config).parent
+    for file in _DESCRIPTIONS:
+        _download(name, file)
     with _reporting(name):
         return next((folder for file in _WEIGHTS if (folder := _download(name, file))), None)
 

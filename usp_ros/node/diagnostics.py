@@ -65,7 +65,7 @@ class Health:
         if recorder:
             values["messages not recorded"] = recorder.dropped
         patience = _PATIENCE + 3 * worker.longest_cycle
-        if not worker.longest_cycle or (network.building and not worker.shed_learning):
+        if not worker.longest_cycle or network.building:
             patience = _FIRST_FRAME_PATIENCE
         level, message = OK, "running"
         if worker.failure:

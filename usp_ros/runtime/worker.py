@@ -116,38 +116,36 @@ class Worker:
         self.adapter.settings = settings
 
     def _publish(self, arrivals: Sequence[Arrival]) -> None:
-        frames, pairs = {}, []
-        for arrival in arrivals:
-            with self._refusing([arrival]):
-                frames[arrival.camera] = self._transport.decode(arrival)
-        decoded = [arrival for arrival in arrivals if arrival.camera in frames]
-        with self._refusing(decoded):
-            pairs = list(zip(decoded, self.adapter.predict(frames), strict=True))
-        for arrival, prediction in pairs:
-            self._transport.send_mask(arrival, prediction)
+        pairs = []
+        for arrival in arrivals:  # each mask leaves before the next camera's is begun
+            with self._refusing(arrival):
+                (prediction,) = self.adapter.predict({arrival.camera: self._transport.decode(arrival)})
+                self._transport.send_mask(arrival, prediction)
+                pairs.append((arrival, prediction))
 
         self.learner.collect()
         for arrival, prediction in pairs:
             decision = self.adapter.observe(prediction)
             idle = self.learner.abandon() if decision.roll_back else False
-            decision = self.adapter.apply(prediction, decision, idle=idle, room=self.learner.has_room(arrival.camera))
+            room = self.learner.has_room(arrival.camera)
+            decision = self.adapter.apply(prediction, decision, idle=idle, room=room, live=self.shed_learning)
             if decision.sample:
                 self.learner.add(decision.sample)
-            with self._refusing([]):  # its status has gone, and only a picture can be lost
+            with self._refusing(None):  # its status has gone, and only a picture can be lost
                 self._transport.send_rest(arrival, prediction, decision)
 
     @contextmanager
-    def _refusing(self, arrivals: Sequence[Arrival]) -> Iterator[None]:
-        """A bad frame or a failed allocation costs these frames, and not the worker."""
+    def _refusing(self, arrival: Arrival | None) -> Iterator[None]:
+        """A bad frame or a failed allocation costs this frame, and not the worker."""
         try:
             yield
         except (FrameError, RuntimeError, MemoryError) as error:
             if not isinstance(error, FrameError) and not out_of_memory(error):
                 raise
             reason = str(error) if isinstance(error, FrameError) else "out of memory"
-            for arrival in arrivals:
+            if arrival:
                 self._transport.refuse(arrival, reason)
-            if not arrivals:
+            else:
                 _log.warning("a picture was left out: %s", reason, extra={"kind": "picture"})
 
     def _serve_requests(self) -> None:

@@ -66,6 +66,9 @@ def _places(path: Path, options: Mapping[str, Any], conditions: Sequence[str]) -
         if path.is_dir() and is_bag(path) and not _one_recording(path):
             raise NoDatasetError(f"{path} holds several recordings")
         if path.exists() and is_bag(path):
+            with Bag(path) as bag:  # of a fleet's bags, only some have labels
+                labelled = bag.count(f"/{(options['label_topic'] or '').lstrip('/')}")
+            options = options if labelled else {**options, "label_topic": None}
             with Bag(path, options["label_topic"]) as bag:
                 topics = bag.cameras(options["topic"])
         places = []

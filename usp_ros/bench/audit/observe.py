@@ -46,6 +46,7 @@ def observe(
         with place.open() as (drive, classes):
             observer = _Observer(adapter, drive.count, picks, wanted, place.name, label_slots)
             if drive.labelled:
+                drive.verify()
                 observer.matching = match(adapter.class_map, classes, network.checkpoint.reduces_labels)
             for frame in drive.frames():
                 (prediction,) = adapter.predict({"camera": frame.image})
