@@ -7,7 +7,7 @@ import zipfile
 import cv2
 import numpy as np
 import pytest
-from helpers import save
+from helpers import noisy, save
 from test_recordings import write_clip
 
 from usp_ros.bench.audit import cvat, page, run
@@ -62,7 +62,11 @@ def test_a_few_labels_in_a_drive_tell_help_from_harm(usp, foggy, tmp_path):
     assert "swallow" in str(bad["drives"][0]["warnings"]) and "swallow" not in str(good["drives"][0]["warnings"])
 
     write_drive(tmp_path / "whole", foggy, range(48))
-    usp("audit", "whole", "--out", "all", *DEMO)
+    dark = np.zeros_like(foggy[0].image)
+    dark[150:, 100:220] = foggy[0].image[150:, 100:220]
+    save(tmp_path / "dark/0.png", noisy(dark, 1))
+    assert "says nothing of the 1 of 2 drives" in usp("audit", "whole", "dark", "--out", "all", *DEMO)
+    assert "too dark" in str(audited(tmp_path / "all")["drives"][1]["warnings"])
     low, high = good["labels"]["interval"]
     assert low < audited(tmp_path / "all")["labels"]["difference"] < high
 

@@ -4,6 +4,7 @@ It runs the frozen and the adapting model over every frame. Run the same command
 """
 
 import argparse
+import logging
 
 from usp_ros.cli import options as shared
 from usp_ros.errors import DataError
@@ -47,7 +48,12 @@ def run(options: argparse.Namespace) -> None:
     if not (places := find_drives(options.drives, shared.data(options), options.conditions)):
         raise DataError(f"no drive has a condition of {', '.join(options.conditions)}")
     audit = Audit(places, settings, out, options.to_label, options.labels)
-    audit.observe(options.ray)
+    events = logging.getLogger("usp_ros.adapt.adapter")  # the page counts them
+    events.disabled = True
+    try:
+        audit.observe(options.ray)
+    finally:
+        events.disabled = False
     result = audit.conclude()
     write_json(out / "audit.json", result)
     with staged(out / "report.html", replace=True) as draft:

@@ -15,7 +15,7 @@ _LEAST_VARIETY = 0.9
 _OFTEN = 0.1  # of a drive's frames
 _FALL = 2.0  # IoU
 _COPIED = (
-    *("frames", "undecodable_frames", "blind_frames", "untrusted_frames", "share_on_source"),
+    *("frames", "undecodable_frames", "blind_frames", "faint_frames", "untrusted_frames", "share_on_source"),
     *("events", "shift", "disagreement", "timeline"),
 )
 
@@ -55,6 +55,10 @@ def warnings(drive: dict[str, Any]) -> list[str]:
     if drive["untrusted_frames"] > _OFTEN * frames:
         blind = f", {drive['blind_frames']} of them blind" if drive["blind_frames"] else ""
         found.append(f"{drive['untrusted_frames']} of {frames} frames were not fit to use{blind}. Check the camera.")
+    if drive["faint_frames"] > _OFTEN * frames:
+        found.append(
+            f"{drive['faint_frames']} of {frames} frames were too dark or foggy to adapt to, or to trust either model."
+        )
     if drive["undecodable_frames"]:
         found.append(f"{drive['undecodable_frames']} frames could not be decoded, and were left out.")
     return found

@@ -11,6 +11,7 @@ import numpy as np
 
 from usp_ros.adapt.adapter import Adapter
 from usp_ros.adapt.events import Kind
+from usp_ros.adapt.losses import seen_enough
 from usp_ros.adapt.prediction import Prediction
 from usp_ros.bench.audit.drives import Place
 from usp_ros.bench.audit.estimate import paired_counts
@@ -73,7 +74,7 @@ class _Observer:
         classes = len(adapter.labels)
         self._shares, self._only = np.zeros((2, classes)), np.zeros((2, classes), int)
         self._flicker, self._before = np.zeros(2), np.zeros(0)
-        self._timeline = np.zeros((min(_TIMELINE_POINTS, self._count), 3))
+        self._timeline = np.zeros((min(_TIMELINE_POINTS, self._count), 4))
         self._sampled: list[tuple[int, float]] = []
         self._labelled: dict[int, Record] = {}
         self._shown: dict[int, tuple[float, int, np.ndarray]] = {}
@@ -88,7 +89,14 @@ class _Observer:
         differing, blind = float((coarse[0] != coarse[1]).mean()), bool((coarse[0] == IGNORE).all())
         self.frames += 1
         self._counts.update(blind=blind, untrusted=bool(distrust), on_source=differing < _SAME and not blind)
-        self._timeline[self._part(index, len(self._timeline))] += (1, differing, self._adapter.shifts["camera"])
+        shows = not blind and bool(seen_enough(frozen.sample.valid))  # otherwise there is no shift to measure
+        self._counts.update(faint=not (shows or blind))
+        self._timeline[self._part(index, len(self._timeline))] += (
+            1,
+            differing,
+            shows,
+            shows * self._adapter.shifts["camera"],
+        )
         if not blind:
             self._compare(coarse)
             self._show(index, differing, frame, coarse)
@@ -101,7 +109,7 @@ class _Observer:
                 self._consider(index, differing, frame, masks)
 
     def record(self) -> Record:
-        frames, differing, shift = self._timeline[self._timeline[:, 0] > 0].T
+        frames, differing, showing, shift = self._timeline[self._timeline[:, 0] > 0].T
         counts, events = self._counts, (kind.value for kind in Kind if kind is not Kind.UNFIT)
         kept = self._kept | {index: entry for _, index, entry in self._candidates}
         shown = sorted(self._shown.values(), key=lambda each: -each[0])[:_SHOWN]
@@ -110,12 +118,13 @@ class _Observer:
             "frames": self.frames,
             "undecodable_frames": max(0, self._count - self.frames),
             "blind_frames": counts["blind"],
+            "faint_frames": counts["faint"],
             "untrusted_frames": counts["untrusted"],
             "share_on_source": counts["on_source"] / self.frames,
             "events": {kind: count for kind in events if (count := self._adapter.counts[kind])},
-            "shift": float(shift.sum() / self.frames),
+            "shift": float(shift.sum() / max(1, showing.sum())),
             "disagreement": float(differing.sum() / self.frames),
-            "timeline": {"disagreement": (differing / frames).tolist(), "shift": (shift / frames).tolist()},
+            "timeline": {"disagreement": (differing / frames).tolist(), "shift": (shift / showing.clip(1)).tolist()},
             "flicker": (self._flicker / max(1, counts["pairs"])).tolist(),
             "shares": (self._shares / max(1, counts["compared"])).tolist(),
             "frames_only_in": self._only.tolist(),

@@ -16,7 +16,7 @@ def headline(audit: dict[str, Any]) -> str:
     if not (labels := audit["labels"]):
         return "No frame has a label, and without labels nothing shows that adapting helps."
     basis = f"{labels['labelled_frames']} labelled frames of {labels['frames']}"
-    change = f"Adapting changes mIoU by {difference(labels)}, from {labels['frozen']:.1f}, by {basis}."
+    change = f"Adapting changes mIoU by {difference(labels)}, from {labels['frozen']:.1f}, judged by {basis}."
     if labels["interval"] is None:
         return f"{change} Those are too few, or too close together, for an interval."
     return change if audit["verdict"] == labels["verdict"] else f"{change} But it harms at least one drive."

@@ -104,6 +104,8 @@ class Audit:
         labels = estimate([each for each in labelled if drawn or each.entries], self.classes)
         harmed = [drive["name"] for drive in drives if drive["verdict"] == "harms"]
         notes = findings.falling_classes(labels)
+        if labels and not drawn and (without := sum(not each.entries for each in labelled)):
+            notes.append(f"The verdict says nothing of the {without} of {len(labelled)} drives that have no labels.")
         for drive in drives if len(labelled) > 1 else ():
             notes += [f"{drive['name']}: {text}" for text in findings.falling_classes(drive.get("labels"))]
         notes += [f"Adapting harms {name}." for name in harmed if len(drives) > 1]
