@@ -9,7 +9,7 @@ unexport ROS_DISTRO ROS_VERSION ROS_PYTHON_VERSION RMW_IMPLEMENTATION ROS_SECURI
 demo: .venv/.installed
 	.venv/bin/usp demo
 
-test: .venv/.installed
+test: .venv/.installed-dev
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
@@ -31,5 +31,9 @@ gpu-check:
 
 .venv/.installed: pyproject.toml requirements.txt setup.py CMakeLists.txt $(wildcard msg/*.msg) constraints-dev.txt
 	$(PYTHON) -m venv .venv
-	.venv/bin/pip install --quiet --constraint constraints-dev.txt --editable '.[ros,cpu,dev]'
+	.venv/bin/pip install --quiet --constraint constraints-dev.txt --editable '.[ros,cpu]'
+	touch $@
+
+.venv/.installed-dev: .venv/.installed
+	.venv/bin/pip install --quiet --constraint constraints-dev.txt --editable '.[ros,bench,ray,dev]'
 	touch $@

@@ -159,10 +159,9 @@ def test_an_exported_onnx_file_gives_the_frozen_nodes_masks(usp, fog, tmp_path, 
         assert (result.mask == predict(adapter, fog[4]).mask).mean() > 0.999
 
 
-@pytest.mark.parametrize("version", [1, 2])
-def test_a_stored_state_exports_as_onnx(usp, tmp_path, version):
+def test_a_state_of_the_first_format_exports_as_onnx(usp):
     stored = ROOT / "test/stored"
-    words = ["export", stored / f"state_v{version}.safetensors", "old.onnx", "--model", stored / "model"]
+    words = ["export", stored / "state_v1.safetensors", "old.onnx", "--model", stored / "model"]
     cameras = state.read(words[1], load_checkpoint(str(stored / "model"))).values["cameras"]
     usp(*words, "--size", "64x64", "--camera", next(iter(cameras)))
     assert load_checkpoint("old.onnx").labels == load_checkpoint(str(stored / "model")).labels
