@@ -15,7 +15,7 @@ from usp_ros.api import AdaptiveSegmenter
 from usp_ros.bench.report import window_middles
 from usp_ros.class_map import ClassMap
 from usp_ros.data.bag_reader import Bag
-from usp_ros.data.bag_writer import header, image_message, open_writer
+from usp_ros.data.bag_writer import header, image_message, new, open_writer
 from usp_ros.data.cameras import camera_names, cameras_among
 from usp_ros.data.decode import decode_mask
 from usp_ros.data.demo_drive import CLASSES
@@ -55,6 +55,13 @@ def test_every_camera_is_processed_in_one_pass_and_the_state_can_be_deployed(usp
     again = ["process", "bag", "--load-state", "state", "--save-state", "state", *DEMO]
     assert "cameras" in usp(*again, "--camera", "left=/front/image_raw", fails=True)
     assert "8 masks" in usp(*again) and "4 masks" in usp("process", "both.mp4", "--masks", "of video", *DEMO)
+
+
+def test_a_camera_that_gives_no_picture_is_named(usp, tmp_path):
+    with open_writer(tmp_path / "bag", "mcap") as bag:
+        packet = new("sensor_msgs/CompressedImage", header=header(0), format="h264", data=np.zeros(9, np.uint8))
+        bag.write("/roof/video", 0, packet)
+    assert "frames on /roof/video" in usp("process", "bag", "out", *DEMO, fails=True)
 
 
 def test_a_shadow_trial_on_a_dataset_is_scored_later(usp, acdc, tmp_path):

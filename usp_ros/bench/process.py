@@ -16,7 +16,16 @@ from usp_ros.adapt.adapter import Adapter
 from usp_ros.adapt.prediction import Prediction
 from usp_ros.adapt.status import Statuses
 from usp_ros.data.bag_reader import Bag
-from usp_ros.data.bag_writer import BagWriter, image_message, labels_message, new, open_writer, stamp_of, written
+from usp_ros.data.bag_writer import (
+    IMAGE_TOPIC,
+    BagWriter,
+    image_message,
+    labels_message,
+    new,
+    open_writer,
+    stamp_of,
+    written,
+)
 from usp_ros.data.drive import Dataset
 from usp_ros.data.images import encode_file
 from usp_ros.data.pictures import Decoder, Picture
@@ -39,7 +48,7 @@ class Taken(NamedTuple):
 
 @dataclass(frozen=True)
 class Recording:
-    cameras: list[str]
+    cameras: dict[str, str]  # each one's topic
     frames: int
     rate: float  # of the first camera
     play: Callable[[BagWriter | None], Iterator[Taken]]  # which also copies it into the bag
@@ -83,7 +92,7 @@ def from_bag(bag: Bag, cameras: Mapping[str, str], conditions: list[str], copied
             if not conditions or bag.conditions[bag.condition_index(picture.time)][1] in conditions:
                 yield Taken(camera, picture, Path(camera, str(stamp_of(picture.header) if picture.header else 0)))
 
-    return Recording(list(cameras), sum(map(bag.count, decoders)), bag.rate(next(iter(decoders))), play)
+    return Recording(dict(cameras), sum(map(bag.count, decoders)), bag.rate(next(iter(decoders))), play)
 
 
 def from_dataset(dataset: Dataset, camera: str) -> Recording:
@@ -92,7 +101,7 @@ def from_dataset(dataset: Dataset, camera: str) -> Recording:
             place = Path(file_stem(drive.condition), frame.stem or f"{number:06}")
             yield Taken(camera, Picture(stamp_of(head), head, frame.image), place)
 
-    return Recording([camera], dataset.count, dataset.rate, play)
+    return Recording({camera: IMAGE_TOPIC}, dataset.count, dataset.rate, play)
 
 
 def process(
@@ -113,11 +122,14 @@ def process(
                 done += 1
             except FrameError as error:
                 if not refusals[str(error)]:
-                    _log.warning("no mask for the frame at %.9f in the bag: %s", taken.picture.time / 1e9, error)
+                    topic, seconds = recording.cameras[taken.camera], taken.picture.time / 1e9
+                    _log.warning("no mask for the frame on %s at %.9f in the bag: %s", topic, seconds, error)
                 refusals[str(error)] += 1
                 outputs.refuse(taken, str(error))
         if not done:
-            raise DataError(f"none of the {refusals.total()} frames could be decoded")
+            raise DataError(
+                f"none of the {refusals.total()} frames on {', '.join(recording.cameras.values())} could be decoded"
+            )
         finish(adapter)
     return done, refusals.total()
 

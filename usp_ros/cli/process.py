@@ -54,7 +54,7 @@ def run(options: argparse.Namespace) -> None:
         rules(NodeSettings)["cameras"].accept("--camera", [name for name, _ in named])
 
     def make_adapter() -> Adapter:
-        adapter = Adapter(load_network(settings), settings, recording.cameras)
+        adapter = Adapter(load_network(settings), settings, list(recording.cameras))
         if options.load_state:
             state.restore(adapter, state.read(options.load_state, adapter.network.checkpoint))
         return adapter
@@ -83,4 +83,4 @@ def run(options: argparse.Namespace) -> None:
         done, refused = process(recording, make_adapter, targets, finish)
     print(f"{settings.title}: wrote {done} masks to {', '.join(map(str, outputs))}; {refused} frames were refused")
     if len(recording.cameras) > 1:
-        print(f"The cameras are {', '.join(f'{name} ({topic})' for name, topic in cameras.items())}.")
+        print(f"The cameras are {', '.join(f'{name} ({topic})' for name, topic in recording.cameras.items())}.")
