@@ -13,7 +13,7 @@ from typing import Any
 from tqdm import tqdm
 
 from usp_ros.adapt import state
-from usp_ros.adapt.adapter import Adapter, Dropout
+from usp_ros.adapt.adapter import Adapter, Dropout, load_network
 from usp_ros.adapt.events import Kind
 from usp_ros.bench.experiment import Protocol
 from usp_ros.bench.figures import strip, teacher_views
@@ -26,7 +26,6 @@ from usp_ros.data.drive import Dataset, Drive
 from usp_ros.data.sources import open_dataset
 from usp_ros.errors import DataError
 from usp_ros.files import write_json
-from usp_ros.model.checkpoint import load_checkpoint
 from usp_ros.model.device import hardware
 from usp_ros.model.network import Network
 from usp_ros.settings import Settings
@@ -110,7 +109,7 @@ def evaluate_files(
     data: Path, options: dict[str, Any], conditions: Sequence[str], settings: Settings, *run: Any
 ) -> Result:
     """From arguments that another process can be sent. `run` is `evaluate`'s protocol, name and path."""
-    network = Network(load_checkpoint(settings.model), settings.device, settings.precision, settings.engine)
+    network = load_network(settings)
     with open_dataset(data, **options) as dataset:
         return evaluate(network, settings, dataset.select(conditions), *run)
 

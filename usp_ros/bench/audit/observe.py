@@ -9,7 +9,7 @@ from typing import Any
 import cv2
 import numpy as np
 
-from usp_ros.adapt.adapter import Adapter
+from usp_ros.adapt.adapter import Adapter, load_network
 from usp_ros.adapt.events import Kind
 from usp_ros.adapt.losses import seen_enough
 from usp_ros.adapt.prediction import Prediction
@@ -20,8 +20,6 @@ from usp_ros.bench.metrics import Confusion
 from usp_ros.data.classes import match
 from usp_ros.data.drive import IGNORE, Frame
 from usp_ros.errors import DataError, ModelError, SettingError, out_of_memory
-from usp_ros.model.checkpoint import load_checkpoint
-from usp_ros.model.network import Network
 from usp_ros.palette import palette
 from usp_ros.settings import Settings
 
@@ -41,7 +39,7 @@ def observe(
     label_slots: int = 100,
 ) -> Record:
     """Both masks are kept of the `picks` frames most worth labelling, and of the `wanted` ones."""
-    network = Network(load_checkpoint(settings.model), settings.device, settings.precision, settings.engine)
+    network = load_network(settings)
     adapter = Adapter(network, settings.but(mode="shadow"))
     try:
         with place.open() as (drive, classes):
