@@ -44,7 +44,7 @@ def _averaging(large: int, small: int) -> Tensor:
 def write_onnx(
     function: Callable[..., Any], inputs: Mapping[str, Tensor], file: Path, outputs: Sequence[str] = ("logits",)
 ) -> None:
-    """For inputs of these shapes. Tracing takes a few seconds for a B5, where torch.export takes a minute."""
+    """For inputs of these shapes. Tracing takes a few seconds for a B5."""
     with _exporting, torch.no_grad(), warnings.catch_warnings(), _Portable():
         warnings.simplefilter("ignore")  # each size that becomes a constant would warn
         names: dict[str, Any] = {"input_names": list(inputs), "output_names": list(outputs)}
