@@ -75,9 +75,17 @@ class RunningNode:
         return self.log_file.read_text()
 
     def until(self, condition, timeout=60):
-        self.tool.spin_until(lambda: condition() or self.process.poll() is not None, timeout)
-        assert condition(), self.log
-        return condition()
+        """A condition that held is not asked again: it may send frames, and need not stay true."""
+        held = None
+
+        def over():
+            nonlocal held
+            held = condition()
+            return held or self.process.poll() is not None
+
+        self.tool.spin_until(over, timeout)
+        assert held, self.log
+        return held
 
     def listen(self, topic, kind=Image, qos=50):
         name = topic if topic.startswith("/") else f"{self.name}/{topic}"
